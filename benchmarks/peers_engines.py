@@ -83,8 +83,10 @@ class Engine:
 
     @property
     def may_use_bfloat16(self) -> bool:
-        if self.is_llama_server:
+        if self.program == "llama.cpp":
             return self.weights == "BF16"
+        if self.is_llama_server:  # another build may convert F16, as ik_llama.cpp does when it repacks
+            return self.weights in ("BF16", "F16")
         return not self.is_float32
 
     @property

@@ -84,6 +84,8 @@ class Results(msgspec.Struct):
 
     def is_clearly_slower(self, row: str, peer: Engine, engines: Iterable[Engine]) -> bool:
         """Return whether `peer` can no longer decide a target of any of our `engines`."""
+        if not self._best_sign(row, peer):  # it has not been measured yet
+            return False
         bars = []
         for ours in engines:
             if not ours.is_held_to(peer, ROWS[row].has_images):

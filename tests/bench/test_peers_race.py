@@ -10,7 +10,7 @@ from benchmarks import peers_race, peers_servers
 from benchmarks.peers_engines import HEAT_GIB, Engine, every_engine, heats
 from benchmarks.peers_models import MODELS
 from benchmarks.peers_race import Heat, Plan, Race
-from benchmarks.peers_record import Record
+from benchmarks.peers_record import Record, Result, Results
 from benchmarks.peers_rows import ROWS
 from despina.bench.load import Run, Trace
 
@@ -79,6 +79,22 @@ def test_a_clearly_slower_peer_leaves_after_its_trial(monkeypatch):
     assert starts == list(RATES)
     assert turns == ["despina", "vllm", "openvino:F16", "openvino:F16", "vllm", "despina"]
     assert record.by_size["1.7B"].ratio("prefill", Engine("despina")).value == pytest.approx(2)
+
+
+def test_a_peer_in_a_later_heat_is_measured_before_it_is_judged():
+    engines = [Engine("despina"), Engine("vllm"), Engine("llama.cpp", "F16")]
+    results = Results(
+        [Result("one-stream", "vllm", 1, rounds=[10]), Result("one-stream", "llama.cpp:F16", 2)]
+    )
+    assert not results.is_clearly_slower("one-stream", engines[2], engines)
+    results.results[1].rounds.append(6)
+    assert results.is_clearly_slower("one-stream", engines[2], engines)
+
+
+def test_only_llama_cpps_own_f16_is_known_to_do_without_bfloat16():
+    ours = Engine.parse("despina:float32")
+    assert ours.is_held_to(Engine("llama.cpp", "F16"))
+    assert not ours.is_held_to(Engine("other", "F16"))
 
 
 def test_a_thorough_run_drops_no_peer(monkeypatch):

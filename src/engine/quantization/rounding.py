@@ -106,10 +106,10 @@ def _try_nested_scales(groups: Tensor, middles: Tensor, scales: Tensor) -> _Nest
     most_below = ((_INT8_MAX + 1) // scales).clamp(max=_INT4_MAX)
     most_above = (_INT8_MAX // scales).clamp(max=_INT4_MAX)
     zeros = (_INT4_MAX / 2 - middles / step).round().clamp(_INT4_MAX - most_above, most_below)
-    steps = (groups / step).round().clamp(-zeros, _INT4_MAX - zeros)
-    squares = (groups - steps * step).square().long()
-    importances = (_LEAST_IMPORTANCE + groups.abs()).long()
-    errors = (squares * importances).sum(dim=1, keepdim=True)
+    steps = (groups / step).round_().clamp_(-zeros, _INT4_MAX - zeros)
+    squares = (steps * step).sub_(groups).square_().int()
+    importances = groups.abs().add_(_LEAST_IMPORTANCE).int()
+    errors = squares.mul_(importances).sum(dim=1, keepdim=True, dtype=torch.int32)
     return _NestedGroups(steps, scales, zeros, errors)
 
 

@@ -14,16 +14,6 @@ INLINE ints larger_ints(ints a, ints b) {
     return a;
 }
 
-INLINE floats larger_of(floats a, floats b) {
-    for (int lane = 0; lane < LANES; lane++) a[lane] = a[lane] > b[lane] ? a[lane] : b[lane];
-    return a;
-}
-
-INLINE floats smaller_of(floats a, floats b) {
-    for (int lane = 0; lane < LANES; lane++) a[lane] = a[lane] < b[lane] ? a[lane] : b[lane];
-    return a;
-}
-
 // Round to the nearest integers, and to even on a tie. The numbers are small.
 INLINE floats nearest(floats x) { return (floats)in_register((words)x) + 0x1.8p23f - 0x1.8p23f; }
 
@@ -114,7 +104,7 @@ struct nested {
     floats products;  // of those and the true values
 };
 
-INLINE floats clamped(floats x, floats low, floats high) { return smaller_of(larger_of(x, low), high); }
+INLINE floats clamped(floats x, floats low, floats high) { return smaller(larger(x, low), high); }
 INLINE floats whole_part(floats x) { return __builtin_convertvector(__builtin_convertvector(x, ints), floats); }
 
 // Round with this `scale`. `columns` has a vector for each place in a group.
@@ -122,8 +112,8 @@ INLINE struct nested round_groups(const floats columns[NESTED_GROUP], floats mid
     static const int nibble_shifts[8] = {0, 16, 4, 20, 8, 24, 12, 28};  // as in quantized_weight.py
     struct nested groups = {.scale = clamped(scale, splat(1), splat(LARGEST_NESTED_SCALE))};
     const floats step = FINE_STEPS * groups.scale;
-    const floats most_below = smaller_of(whole_part(128 / groups.scale), splat(15));
-    const floats most_above = smaller_of(whole_part(127 / groups.scale), splat(15));
+    const floats most_below = smaller(whole_part(128 / groups.scale), splat(15));
+    const floats most_above = smaller(whole_part(127 / groups.scale), splat(15));
     groups.zero = clamped(nearest(7.5f - middle / step), 15 - most_above, most_below);
     for (int at = 0; at < NESTED_GROUP; at += 8)
         UNROLLED for (int i = 0; i < 8; i++) {
@@ -131,7 +121,7 @@ INLINE struct nested round_groups(const floats columns[NESTED_GROUP], floats mid
             const floats steps = clamped(nearest(value / step), -groups.zero, 15 - groups.zero);
             const floats rounded = steps * groups.scale;
             const floats error = value - FINE_STEPS * rounded;
-            const floats importance = LEAST_IMPORTANCE + larger_of(value, -value);
+            const floats importance = LEAST_IMPORTANCE + larger(value, -value);
             groups.codes[at / 8] |= (words)__builtin_convertvector(steps + groups.zero, ints) << nibble_shifts[i];
             groups.error += __builtin_convertvector(error * error, ints) * __builtin_convertvector(importance, ints);
             groups.squares += rounded * rounded;
@@ -154,8 +144,8 @@ static void round_nested(struct nested_row row, const float *values, long first,
     floats low = {0};
     floats high = {0};
     for (int i = 0; i < NESTED_GROUP; i++) {
-        low = smaller_of(low, columns[i]);
-        high = larger_of(high, columns[i]);
+        low = smaller(low, columns[i]);
+        high = larger(high, columns[i]);
     }
     const floats whole_steps = whole_part((high - low) / (15 * FINE_STEPS));
     struct nested tries[2];

@@ -14,20 +14,6 @@ struct softmax {
     float top;      // a weight is 2 to the power of its exponent less this
 } __attribute__((aligned(4 * LANES)));
 
-INLINE floats chosen(words mask, floats when_set, floats otherwise) {
-    return (floats)((mask & (words)when_set) | (~mask & (words)otherwise));
-}
-
-INLINE floats larger(floats a, floats b) {
-#if defined(__AVX512F__)
-    return _mm512_max_ps(a, b);
-#elif defined(__AVX__)
-    return _mm256_max_ps(a, b);
-#else
-    return chosen((words)(a > b), a, b);
-#endif
-}
-
 INLINE int any_exceeds(floats x, float limit) {
 #if defined(__AVX512F__)
     return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);

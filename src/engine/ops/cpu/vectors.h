@@ -41,6 +41,30 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #endif
 }
 
+INLINE floats chosen(words mask, floats when_set, floats otherwise) {
+    return (floats)((mask & (words)when_set) | (~mask & (words)otherwise));
+}
+
+INLINE floats larger(floats a, floats b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX__)
+    return _mm256_max_ps(a, b);
+#else
+    return chosen((words)(a > b), a, b);
+#endif
+}
+
+INLINE floats smaller(floats a, floats b) {
+#if defined(__AVX512F__)
+    return _mm512_min_ps(a, b);
+#elif defined(__AVX__)
+    return _mm256_min_ps(a, b);
+#else
+    return chosen((words)(a < b), a, b);
+#endif
+}
+
 // Keep `x` in a register. Otherwise GCC may load it again for each instruction that uses it.
 INLINE words in_register(words x) {
 #ifdef __x86_64__
