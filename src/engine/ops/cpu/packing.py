@@ -40,6 +40,14 @@ def narrowest(weight: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,
     return weight.float()
 
 
+def _lowest_bytes(weight: QuantizedWeight) -> Tensor:
+    """Return the unsigned byte of each nested group's lowest value. The kernels read it as an offset."""
+    zeros = cast(Tensor, weight.zeros).view(torch.uint8)
+    scales = cast(Tensor, weight.scales).view(torch.uint8)
+    lowest = _UNSIGNED_OFFSETS["nested"] - zeros * scales
+    return lowest.view(torch.int8)
+
+
 class PackedMatrix(ctypes.Structure):
     """`count` matrices of one shape, given as one stack of rows. It owns the memory that it points to."""
 
@@ -118,12 +126,7 @@ class PackedMatrix(ctypes.Structure):
         # Only with VNNI are whole bytes multiplied as fast as small codes.
         if weight.is_nested and self._library.has_vnni():
             kind = "nested"
-            # The kernels add the unsigned byte of the lowest value, which takes the place of an offset.
-            below_zero = cast(Tensor, weight.zeros).view(torch.uint8) * cast(Tensor, weight.scales).view(
-                torch.uint8
-            )
-            lowest = _UNSIGNED_OFFSETS[kind] - below_zero
-            weight = replace(weight, zeros=None, offsets=lowest.view(torch.int8))
+            weight = replace(weight, zeros=None, offsets=_lowest_bytes(weight))
         self.group_size = weight.group_size
         self.super_size = weight.super_size
         self.is_rotated = weight.is_rotated
