@@ -17,7 +17,7 @@ from despina.engine.config.settings import Settings
 from despina.engine.inputs.cache_scope import SharedHeads, private_key, scope_of
 from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
-from despina.engine.inputs.prompt_limits import PromptLimits, check_length
+from despina.engine.inputs.prompt_limits import NO_VOCABULARY, PromptLimits, check_length
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family_summary import PromptFamily
@@ -29,18 +29,6 @@ from despina.multimodal.files import is_url
 logger = logging.getLogger(__name__)
 
 _URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
-
-
-def _warn_if_without_vocabulary(source: Any) -> None:
-    """Without a vocabulary's files, transformers builds a tokenizer that has only its special tokens."""
-    backend = source.backend_tokenizer
-    added = backend.get_added_tokens_decoder()
-    num_tokens = backend.get_vocab_size(with_added_tokens=False)
-    if all(token_id in added for token_id in range(num_tokens)):
-        logger.warning(
-            "The tokenizer has no vocabulary, so the model gets none of a request's text. "
-            "Add the checkpoint's tokenizer.json, or set `tokenizer` to a model that has it"
-        )
 
 
 class PromptBuilder:
@@ -56,7 +44,8 @@ class PromptBuilder:
         if family.media_family and family.media_family.video:
             placeholders.append(family.media_family.video.placeholder)
         self.tokenizer = Tokenizer(source, placeholders)
-        _warn_if_without_vocabulary(source)
+        if not self.tokenizer.has_vocabulary:
+            logger.warning(NO_VOCABULARY)
         self.special_tokens: dict[str, Any] = source.special_tokens_map
         self.template = ChatTemplate(
             family,
@@ -159,6 +148,7 @@ class PromptBuilder:
             counts[item.modality] += 1
         self.limits.check_media_counts(counts, raw.closed_inputs)
         all_text = "".join(texts_in(messages))
+        self.limits.check_vocabulary(all_text)
         self.limits.check_long_text(all_text, context_length)
         return messages
 

@@ -14,6 +14,10 @@ _BOUNDARY_TOKENS = 32  # the most tokens that cutting a text into two chunks can
 _CHARACTERS_PER_TOKEN = 4  # in a usual text
 # The setting that limits each of these sampling parameters.
 _PARAMETER_LIMITS = {"n": "max_n", "logprobs": "max_logprobs", "prompt_logprobs": "max_logprobs"}
+NO_VOCABULARY = (
+    "The tokenizer has no vocabulary, so the model takes only token ids. "
+    "Add the checkpoint's tokenizer.json, or set `tokenizer` to a model that has it"
+)
 _MMPROJ_HINT = "; a vision model in GGUF needs its mmproj file, beside it or named by the setting `mmproj`"
 
 
@@ -95,7 +99,13 @@ class PromptLimits:
         self.check_bytes(text)
         self.check_long_text(text, context_length)
 
+    def check_vocabulary(self, text: str) -> None:
+        """Refuse a text that the tokenizer would drop. Such a model still serves token ids."""
+        if text and not self._tokenizer.has_vocabulary:
+            raise InvalidRequest(NO_VOCABULARY)
+
     def check_bytes(self, text: str) -> None:
+        self.check_vocabulary(text)
         limit = self._settings.max_text_bytes
         num_bytes = len(text)  # a lower bound, which spares encoding a huge text
         if num_bytes <= limit:

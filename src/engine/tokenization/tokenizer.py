@@ -107,6 +107,13 @@ class Tokenizer:
         self._texts: dict[int, str] = {}
         self._bytes: dict[int, bytes] = {}
 
+    @cached_property
+    def has_vocabulary(self) -> bool:
+        """Without a vocabulary's files, transformers builds a tokenizer that has only its special tokens."""
+        added = self._backend.get_added_tokens_decoder()
+        num_tokens = self._backend.get_vocab_size(with_added_tokens=False)
+        return any(token_id not in added for token_id in range(num_tokens))
+
     def to_json(self) -> str:
         return self._backend.to_str()
 
