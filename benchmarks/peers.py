@@ -37,9 +37,10 @@ def _other_build(text: str) -> tuple[str, list[str]]:
     command = shlex.split(line)
     if not name or ":" in name or name in PROGRAMS:
         raise argparse.ArgumentTypeError(f"the name must have no colon, and be none of {', '.join(PROGRAMS)}")
-    if not command or not shutil.which(command[0]):
+    program = shutil.which(command[0]) if command else None
+    if not program:
         raise argparse.ArgumentTypeError(f"{text!r} names no program after its '='")
-    return name, command
+    return name, [str(Path(program).absolute()), *command[1:]]
 
 
 def _parser() -> argparse.ArgumentParser:

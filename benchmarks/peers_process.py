@@ -1,5 +1,6 @@
 """Starts, pauses, weighs and stops the processes of a server that is benchmarked."""
 
+import math
 import os
 import signal
 import socket
@@ -17,6 +18,13 @@ import psutil
 from despina.errors import DespinaError
 
 _START_SECONDS = 900
+_LOOK_SECONDS = 0.1
+_IDLE_SHARE = 0.25  # of one core
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    all_times = [process.cpu_times() for process in processes]
+    return sum(times.user + times.system for times in all_times)
 
 
 @dataclass
@@ -41,8 +49,20 @@ class Server:
             if self._is_paused:
                 self.resume()
                 stack.callback(self.pause)
+            else:
+                stack.callback(self.wait_until_idle)
             time.sleep(0.1)  # for its overdue timers, and for the last engine's threads to stop spinning
             yield
+
+    def wait_until_idle(self) -> None:
+        """Wait for the work that it does between requests, which would slow the next engine."""
+        with suppress(psutil.NoSuchProcess):  # its next request tells of its death
+            first = psutil.Process(self.process_id)
+            processes = [first, *first.children(recursive=True)]
+            before = -math.inf
+            while (seconds := _cpu_seconds(processes)) - before > _IDLE_SHARE * _LOOK_SECONDS:
+                before = seconds
+                time.sleep(_LOOK_SECONDS)
 
     def gib(self) -> float:
         """Return the memory of all its processes, with shared pages counted once.
@@ -94,7 +114,12 @@ def server_process(command: list, ready_url: str, log: Path, **variables: str) -
     with log.open("w") as output, httpx.Client(trust_env=False) as http:
         start = time.perf_counter()
         process = subprocess.Popen(
-            [*map(str, command)], env=environment, stdout=output, stderr=output, start_new_session=True
+            [*map(str, command)],
+            cwd=log.parent,  # some write a log of their own there
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
             while not _is_ready(http, ready_url):

@@ -125,7 +125,9 @@ class Race:
         client, server = stack.enter_context(peers_servers.start(launch))
         self._running[engine] = _Running(launch, client, server, stack)
         _say(f"{engine} started {launch.model} in {server.start_seconds:.1f} s")
-        if not engine.is_ours:
+        if engine.is_ours:
+            server.wait_until_idle()
+        else:
             server.pause()  # an idle peer may poll
         is_plain = not launch.has_images and not launch.speculates
         if self._plan.weighs and is_plain and engine not in self._results.engines("start"):

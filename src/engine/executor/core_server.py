@@ -17,6 +17,7 @@ from despina.engine.executor.control import Answer, Control
 from despina.engine.executor.core import IDLE_STEP_SECONDS, EngineCore
 from despina.engine.executor.held_steps import HOLD_SECONDS, HeldSteps
 from despina.engine.executor.messages import Ended, FromCore, Load, Stop, ToCore, Vocabulary
+from despina.engine.kv_cache.backing import BlockBacker
 from despina.engine.request import Abort, EngineCoreOutputs, Request, RequestBatch
 from despina.engine.scheduler.limits import Ready
 from despina.engine.structured_output.compiler import Compilation, GrammarCompiler
@@ -108,7 +109,8 @@ class EngineCoreServer:
         cores = self._cores if is_alone_on_cpu else None
         speculates = core.speculator is not None
         self._send(Ready(core.context_length, core.scheduler.limits, model.can_generate, speculates))
-        while self._wait_for_work(core, grammars, cores, held):
+        backer = BlockBacker(core.runner.pool, core.scheduler.pool)
+        while self._wait_for_work(core, grammars, cores, held, backer):
             if cores:
                 cores.work()
             start = time.monotonic()
@@ -118,7 +120,12 @@ class EngineCoreServer:
             held.add(output, time.monotonic() - start)
 
     def _wait_for_work(
-        self, core: EngineCore, grammars: GrammarCompiler, cores: CoreShare | None, held: HeldSteps
+        self,
+        core: EngineCore,
+        grammars: GrammarCompiler,
+        cores: CoreShare | None,
+        held: HeldSteps,
+        backer: BlockBacker,
     ) -> bool:
         """Handle messages until a step is due. Return False if the core is to stop instead."""
         timeout = IDLE_STEP_SECONDS if core.leads_ranks else None
@@ -126,6 +133,8 @@ class EngineCoreServer:
             held.flush()  # a new request's prompt may make the next step long
             if cores and not core.scheduler.has_work:
                 cores.rest()
+            if self.inbox.empty() and backer.back_next():
+                continue
             try:
                 message = self.inbox.get(timeout=timeout)
             except Empty:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from despina.engine.executor.messages import FromCore, Steps
 from despina.engine.request import EngineCoreOutputs
 
-HOLD_SECONDS = 0.01  # the longest that a token is meant to wait
+HOLD_SECONDS = 0.025  # the longest that a token is meant to wait
 
 
 def _starts_or_ends_a_request(output: EngineCoreOutputs) -> bool:

@@ -13,6 +13,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.reports_events = reports_events
         self.events: list[BlockEvent] = []  # the KVManager adds the stored blocks, as it knows their tokens
+        self.num_ever_used = 0  # blocks are first handed out in the order of their numbers
         self._ref_counts = [0] * num_blocks
         # Free blocks without a hash. A stack, so that memory already touched is reused first.
         self._uncached = list(reversed(range(num_blocks)))
@@ -96,7 +97,9 @@ class BlockPool:
 
     def _take_free(self) -> int:
         if self._uncached:
-            return self._uncached.pop()
+            block = self._uncached.pop()
+            self.num_ever_used = max(self.num_ever_used, block + 1)
+            return block
         block, _ = self._evictable.popitem(last=False)
         self._forget(block)
         return block

@@ -16,8 +16,7 @@ INLINE float sum_of(const float *x, long size, float mean, int squares) {
             else sums[half] += own;
         }
     for (; i < size; i++) total += (x[i] - mean) * (squares ? x[i] - mean : 1);
-    for (int lane = 0; lane < LANES; lane++) total += (sums[0] + sums[1])[lane];
-    return total;
+    return total + sum_of_lanes(sums[0] + sums[1]);
 }
 
 void norm(long num_tokens, float *normed, float *summed, const float *x, const float *residual,

@@ -11,31 +11,30 @@ void round_inputs(const struct matrix *matrix, float *rounded, const float *inpu
     store_floats(rounded, start, inputs, count, matrix->rounds_rows ? BFLOAT16 : FLOAT32);
 }
 
-// Return `matrix` with its arrays moved on to this `panel`.
-INLINE struct matrix panel_of(const struct matrix *matrix, long panel) {
-    struct matrix own = *matrix;
+// Make `own` the `matrix` with its arrays moved on to this `panel`. It is written in place, because copying a structure
+// that has just been written would wait for all earlier loads of weights.
+INLINE void point_at_panel(struct matrix *own, const struct matrix *matrix, long panel) {
+    *own = *matrix;
     const long inputs_before = panel * PANEL * matrix->in_size;
-    own.weights += inputs_before * bits_of(matrix->storage) / 8;
-    if (own.row_scales) own.row_scales += panel * PANEL;
-    if (own.bias) own.bias += panel * PANEL;
-    if (!own.scales) return own;
-    const long groups_before = inputs_before / matrix->group_size;
+    own->weights = matrix->weights + inputs_before * bits_of(matrix->storage) / 8;
+    if (matrix->row_scales) own->row_scales = matrix->row_scales + panel * PANEL;
+    if (matrix->bias) own->bias = matrix->bias + panel * PANEL;
+    if (!matrix->scales) return;
+    const long groups_before = inputs_before >> __builtin_ctzl(matrix->group_size);
     const long scale_bytes = groups_before * bits_of(matrix->scale_storage) / 8;
-    own.scales += scale_bytes;
-    if (own.offsets) own.offsets += scale_bytes;
-    if (own.zeros) own.zeros += groups_before;
-    if (!own.super_scales) return own;
-    const long super_bytes = inputs_before / matrix->super_size * bits_of(matrix->super_storage) / 8;
-    own.super_scales += super_bytes;
-    if (own.super_offsets) own.super_offsets += super_bytes;
-    return own;
+    own->scales = matrix->scales + scale_bytes;
+    if (matrix->offsets) own->offsets = matrix->offsets + scale_bytes;
+    if (matrix->zeros) own->zeros = matrix->zeros + groups_before;
+    if (!matrix->super_scales) return;
+    const long super_bytes = (inputs_before >> __builtin_ctzl(matrix->super_size)) * bits_of(matrix->super_storage) / 8;
+    own->super_scales = matrix->super_scales + super_bytes;
+    if (matrix->super_offsets) own->super_offsets = matrix->super_offsets + super_bytes;
 }
 
 INLINE struct tile tile_of(const struct matrix *matrix, long panel, long next, struct operands operands) {
     const long input_bytes = PANEL * bits_of(matrix->storage) / 8;
     const long first = operands.first_input;
     struct tile tile = {
-        .panel = panel_of(matrix, panel),
         .output = operands.output,
         .x = operands.x + (matrix->rounds_rows ? first / 2 : first),
         .next = matrix->weights + (next * matrix->in_size + first) * input_bytes,
@@ -45,6 +44,7 @@ INLINE struct tile tile_of(const struct matrix *matrix, long panel, long next, s
         .num_columns = matrix->out_size - panel % num_panels(matrix) * PANEL,
         .continues = first > 0,
     };
+    point_at_panel(&tile.panel, matrix, panel);
     // Only dense matrices are sliced. The last slice adds the bias.
     tile.panel.in_size = operands.num_inputs;
     tile.panel.weights += first * input_bytes;
@@ -58,8 +58,14 @@ int has_row_kernel(const struct matrix *matrix) { return matrix->storage != FP8 
 void multiply_row(const struct matrix *matrix, long first, long distance, float *output, const float *x) {
     struct tile tiles[ROW_PANELS];
     long count = 0;
-    for (long panel = first; panel < num_panels(matrix); panel += distance)
-        tiles[count++] = tile_of(matrix, panel, panel, (struct operands){output + panel * PANEL, x, 0, 0, 1, 0, matrix->in_size});
+    for (long panel = first; panel < num_panels(matrix); panel += distance) {
+        struct tile *tile = tiles + count++;  // one row's kernels read only these fields
+        point_at_panel(&tile->panel, matrix, panel);
+        tile->output = output + panel * PANEL;
+        tile->x = x;
+        tile->output_stride = 0;
+        tile->num_columns = matrix->out_size - panel * PANEL;
+    }
     (multiplies_bytes(matrix) ? multiply_row_bytes : matrix->rounds_rows ? multiply_row_bfloat16 : multiply_row_floats)(tiles, count);
 }
 
@@ -94,7 +100,8 @@ void look_up(long num_rows, float *output, const int32_t *ids, const struct matr
 #pragma omp parallel for if (num_rows > 4)
     for (long row = 0; row < num_rows; row++) {
         const long id = ids[row] < 0 ? 0 : ids[row] < matrix->out_size ? ids[row] : matrix->out_size - 1;
-        const struct matrix panel = panel_of(matrix, id / PANEL);
+        struct matrix panel;
+        point_at_panel(&panel, matrix, id / PANEL);
         const long column = id % PANEL;
         float *values = output + row * size;
         (multiplies_bytes(matrix) ? read_codes : read_floats)(values, &panel, column);

@@ -38,6 +38,7 @@ struct matrix {
     long usual_zero;   // the unpacked code whose value is 0
     long rounds_rows;  // the inputs are first rounded: to 8 bits for integer weights, else to bfloat16
     long is_rotated;   // so must the inputs be
+    long stays_cached;  // see cache_room.py
 };
 
 static inline int multiplies_bytes(const struct matrix *matrix) { return matrix->storage >= INT8; }

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.engine.ops.cpu.cache_room import claim_room
 from despina.engine.ops.quantized_weight import FP8, QuantizedWeight
 
 STORAGES = (  # as storage.h numbers them
@@ -70,6 +71,7 @@ class PackedMatrix(ctypes.Structure):
         ("usual_zero", ctypes.c_long),
         ("rounds_rows", ctypes.c_long),
         ("is_rotated", ctypes.c_long),
+        ("stays_cached", ctypes.c_long),
     )
 
     def __init__(
@@ -104,12 +106,15 @@ class PackedMatrix(ctypes.Structure):
             self._add_dense(weight.bfloat16())
         else:
             self._add_dense(narrowest(weight, self._narrow_dtypes))
+        self.stays_cached = claim_room(max(self._arrays, key=lambda array: array.nbytes))
 
     @property
     def form(self) -> tuple[object, ...]:
         """Describe all but the numbers: the sizes, the storage and which arrays there are."""
         description = []
         for name, kind, *_ in self._fields_:
+            if name == "stays_cached":
+                continue
             value = getattr(self, name)
             description.append(bool(value) if kind is ctypes.c_void_p else value)
         return tuple(description)

@@ -85,7 +85,7 @@ void multiply_row_bfloat16(const struct tile *tiles, long count) {
         const word inputs = ((const word *)tiles->x)[pair];
         FOR_EACH_PANEL {
             const words *weights = (const words *)tiles[at].panel.weights + 2 * pair;
-            fetch_stream(weights, 2 * sizeof(words));
+            fetch_stream(&tiles->panel, weights, 2 * sizeof(words));
             sums[at][0] = add_pairs(sums[at][0], weights[0], inputs);
             sums[at][1] = add_pairs(sums[at][1], weights[1], inputs);
         }

@@ -18,7 +18,7 @@ INLINE void multiply_panels(const struct tile *tiles, long count, enum storage s
             const word *inputs = (const word *)tiles->x + index * CHUNK / 4;
             FOR_EACH_PANEL {
                 const struct chunk chunk = chunk_at(&tiles[at].panel, index, storage);
-                fetch_stream(chunk.planes, bits_of(storage) * sizeof(words));
+                fetch_stream(form, chunk.planes, bits_of(storage) * sizeof(words));
                 UNROLLED for (int vector = 0; vector < CHUNK_VECTORS; vector++)
                     sums[at][vector % 2] = add_dots(sums[at][vector % 2], unpack(&chunk, vector, storage), inputs[vector / 2], method);
             }

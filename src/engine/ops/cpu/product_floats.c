@@ -94,7 +94,7 @@ INLINE void multiply_panels(const struct tile *tiles, long count, enum storage s
     for (long input = 0; input < tiles->panel.in_size; input += 2) {
         FOR_EACH_PANEL {
             const char *pair = tiles[at].panel.weights + input * input_bytes;
-            fetch_stream(pair, 2 * input_bytes);
+            fetch_stream(&tiles->panel, pair, 2 * input_bytes);
             UNROLLED for (int which = 0; which < 2; which++) {
                 const floats value = splat(tiles->x[input + which]);
                 UNROLLED for (int half = 0; half < 2; half++)

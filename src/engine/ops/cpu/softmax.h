@@ -32,12 +32,6 @@ INLINE float largest_lane(floats x) {
     return x[0];
 }
 
-INLINE float sum_of_lanes(floats x) {
-#pragma GCC unroll 4
-    for (int distance = LANES / 2; distance > 0; distance /= 2) x += __builtin_shuffle(x, LANE_NUMBERS ^ distance);
-    return x[0];
-}
-
 // Return 1 + terms[0] x + terms[1] x^2 + ..., up to this `degree`.
 INLINE floats polynomial(floats x, const float *terms, int degree) {
     floats sum = splat(terms[degree - 1]);

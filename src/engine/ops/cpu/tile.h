@@ -128,9 +128,15 @@ INLINE void fetch_lines(const char *start, long bytes) {
     UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
 }
 
-// Prefetch a little ahead of `bytes` that one row is about to be multiplied by.
-INLINE void fetch_stream(const void *weights, long bytes) {
-    UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)weights + STREAM_LEAD + at, 0, IS_AMD ? 3 : 2);
+// Prefetch a little ahead of `bytes` of a `panel` that one row is about to be multiplied by. On AMD's cores, lines that
+// are fetched as non-temporal come as fast as others, and take no room in the L3 cache.
+INLINE void fetch_stream(const struct matrix *panel, const void *weights, long bytes) {
+    const char *ahead = (const char *)weights + STREAM_LEAD;
+    if (IS_AMD && !panel->stays_cached) {
+        UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 0);
+    } else {
+        UNROLLED for (long at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, IS_AMD ? 3 : 2);
+    }
 }
 
 // Prefetch the next `tile->ahead_step` bytes of the next panel.

@@ -135,3 +135,9 @@ INLINE void activate_values(float *values, long count, enum form form, float lin
     else
         for (long i = 0; i < count; i++) values[i] = values[i] < 0 ? 0 : values[i] * (form == RELU2 ? values[i] : 1);
 }
+
+INLINE float sum_of_lanes(floats x) {
+#pragma GCC unroll 4
+    for (int distance = LANES / 2; distance > 0; distance /= 2) x += __builtin_shuffle(x, LANE_NUMBERS ^ distance);
+    return x[0];
+}
