@@ -1,6 +1,8 @@
 """Only as many packed matrices stay in the last-level cache as it holds."""
 
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -15,3 +17,19 @@ def test_matrices_hold_their_room_until_they_are_freed(monkeypatch):
     assert list(map(cache_room.claim_room, matrices)) == [False, True, False, True]
     del matrices[1]
     assert cache_room.claim_room(matrices[1])
+
+
+class SlowToWeigh:
+    @property
+    def nbytes(self):
+        time.sleep(0.001)  # another thread runs meanwhile
+        return 1
+
+
+def test_engines_may_load_on_several_threads(monkeypatch):
+    monkeypatch.setattr(cache_room, "_staying", weakref.WeakValueDictionary())
+    monkeypatch.setattr(cache_room, "_BYTES_PER_THREAD", 5)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    matrices = [SlowToWeigh() for _ in range(12)]
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(cache_room.claim_room, matrices)) == 5
