@@ -21,7 +21,7 @@ _TOOLS = ("llama-server", "llama-quantize", "llama-perplexity")
 def checkpoint(name: str) -> str:
     """Return a folder, so that no engine's start waits for the hub."""
     if Path(name).is_dir():
-        return name
+        return str(Path(name).absolute())
     return str(Snapshot.open(name, None, None).download(["*.json", "*.txt", "*.safetensors"], ["*/*"]))
 
 

@@ -18,6 +18,7 @@ import psutil
 from despina.errors import DespinaError
 
 _START_SECONDS = 900
+_BUSY_SECONDS = 120
 _LOOK_SECONDS = 0.1
 _IDLE_SHARE = 0.25  # of one core
 
@@ -59,8 +60,11 @@ class Server:
         with suppress(psutil.NoSuchProcess):  # its next request tells of its death
             first = psutil.Process(self.process_id)
             processes = [first, *first.children(recursive=True)]
+            deadline = time.monotonic() + _BUSY_SECONDS
             before = -math.inf
             while (seconds := _cpu_seconds(processes)) - before > _IDLE_SHARE * _LOOK_SECONDS:
+                if time.monotonic() > deadline:
+                    raise DespinaError(f"it was still busy after {_BUSY_SECONDS} s without a request")
                 before = seconds
                 time.sleep(_LOOK_SECONDS)
 
@@ -107,6 +111,7 @@ def _stop(process: subprocess.Popen) -> None:
 
 @contextmanager
 def server_process(command: list, ready_url: str, log: Path, **variables: str) -> Iterator[Server]:
+    """Run `command` in the folder of its `log`, so any paths in it must be absolute."""
     # Each engine picks its own thread count, and none compiles its Python anew at every start.
     dropped = ("OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if name not in dropped}

@@ -49,7 +49,10 @@ def race(monkeypatch, rates, heat_names, *, extra_input=None, is_thorough=False)
     @contextmanager
     def start(launch):
         starts.append(str(launch.engine))
-        yield str(launch.engine), SimpleNamespace(start_seconds=1, pause=lambda: None, awake=nullcontext)
+        server = SimpleNamespace(
+            start_seconds=1, pause=lambda: None, wait_until_idle=lambda: None, awake=nullcontext
+        )
+        yield str(launch.engine), server
 
     def send(name, jobs):
         length = len(jobs[0].text.split())
