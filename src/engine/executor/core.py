@@ -62,7 +62,10 @@ class EngineCore:
             step = Step(scheduled, drafts, speculator.needs_hidden_states)
         else:
             step = Step(scheduled)
+        scheduled.copy_jobs = scheduler.loads.take_jobs()
         result = self._launch(step)
+        if result.ended_jobs:
+            scheduler.end_jobs(result.ended_jobs)
 
         if self.overlaps:
             previous = self._in_flight

@@ -84,7 +84,7 @@ class EngineCoreServer:
 
     def _load_and_run(self, load: Load) -> None:
         self.core = self._load_core(load, self._report_rank_loss)
-        with closing(self.core.commands):
+        with closing(self.core.commands), closing(self.core.runner.copy_jobs):
             while load.commands:  # they hold whole files, so none is kept
                 self.core.carry_out(load.commands.pop(0))
             vocabulary = self.inbox.get()

@@ -33,6 +33,18 @@ class Needs(NamedTuple):
     num_new: int
 
 
+class PrefixBlock(NamedTuple):
+    """A block that the token after a prefix reads."""
+
+    group: int
+    block_index: int  # in the group's table
+    key: bytes
+    block: int | None  # None unless it is in the prefix cache
+
+
+KeyTest = Callable[[bytes], bool]
+
+
 def _first_block(group: KVGroup, sequence: CachedSequence, position: int) -> int:
     """Return the first of the group's blocks that the tokens from `position` on still read."""
     first_key = group.kind.first_key(position)
@@ -90,11 +102,39 @@ class KVManager:
         aligned = num_tokens - num_tokens % self._alignment(sequence)
         return sequence.block_hashes.of_full_blocks(sequence.token_ids, aligned)
 
-    def find_prefix(self, sequence: CachedSequence, hashes: list[bytes]) -> int:
-        """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads."""
-        return self._find_prefix_in(list(self._text_groups), sequence, hashes)
+    def find_prefix(
+        self, sequence: CachedSequence, hashes: list[bytes], is_elsewhere: KeyTest | None = None
+    ) -> int:
+        """Return the longest prefix of `hashes`, in tokens, after which every group has what it reads.
 
-    def _find_prefix_in(self, indices: list[int], sequence: CachedSequence, hashes: list[bytes]) -> int:
+        A block also counts if its key `is_elsewhere`, outside the pool.
+        """
+        return self._find_prefix_in(list(self._text_groups), sequence, hashes, is_elsewhere)
+
+    def prefix_blocks(self, sequence: CachedSequence, hashes: list[bytes], length: int) -> list[PrefixBlock]:
+        """Return the blocks that `sequence` needs to start after `length` tokens, the earliest first."""
+        entries = []
+        for index, group in self._text_groups.items():
+            for block_index in range(_first_block(group, sequence, length), group.num_full_blocks(length)):
+                key = self._key(index, block_index, hashes)
+                entries.append(PrefixBlock(index, block_index, key, self.pool.find(key)))
+        return sorted(entries, key=lambda entry: self._groups[entry.group].first_token(entry.block_index))
+
+    def cache_loaded(
+        self, sequence: CachedSequence, hashes: list[bytes], entry: PrefixBlock, block: int
+    ) -> None:
+        """Add `block`, which a connector has filled with the contents of `entry`, to the prefix cache."""
+        is_new = self.pool.cache_full_block(block, entry.key)
+        if is_new and self.pool.reports_events:
+            self._report_stored(sequence, entry.group, entry.block_index, hashes)
+
+    def _find_prefix_in(
+        self,
+        indices: list[int],
+        sequence: CachedSequence,
+        hashes: list[bytes],
+        is_elsewhere: KeyTest | None = None,
+    ) -> int:
         """Return the longest prefix that the groups with these `indices` have."""
         length = len(hashes) * self._block_size
         alignment = self._alignment(sequence)
@@ -102,14 +142,21 @@ class KVManager:
         while True:
             checked = length
             for index in indices:
-                length = self._shorten_prefix(index, sequence, hashes, length)
+                length = self._shorten_prefix(index, sequence, hashes, length, is_elsewhere)
                 length -= length % alignment
             if length == checked:
                 return length
             # After a shorter prefix, a window reads other blocks. The other groups only read fewer.
             indices = windowed
 
-    def _shorten_prefix(self, index: int, sequence: CachedSequence, hashes: list[bytes], length: int) -> int:
+    def _shorten_prefix(
+        self,
+        index: int,
+        sequence: CachedSequence,
+        hashes: list[bytes],
+        length: int,
+        is_elsewhere: KeyTest | None,
+    ) -> int:
         """Return `length` if the group has all that the next token reads, or else a shorter one to try."""
         group = self._groups[index]
         first = _first_block(group, sequence, length)
@@ -117,7 +164,8 @@ class KVManager:
         if group.kind.reach:  # its later blocks matter first, and a shorter prefix may not need the others
             block_indices = block_indices[::-1]
         for block_index in block_indices:
-            if self._find(index, block_index, hashes) is None:
+            key = self._key(index, block_index, hashes)
+            if self.pool.find(key) is None and not (is_elsewhere and is_elsewhere(key)):
                 return group.first_token(block_index)  # every longer prefix would read that block too
         return length
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from despina.engine.kv_cache.copy_jobs import CopyJob
 from despina.engine.request import MediaItem, Pooling, Prompt, Request
 from despina.engine.scheduler.output import Admission, Chunk, Premise, SchedulerOutput
 
@@ -33,6 +34,7 @@ class _Step(msgspec.Struct, array_like=True):
     proposals: dict[int, list[int]]
     unsettled: dict[int, int]
     premises: dict[int, Premise]
+    copy_jobs: list[CopyJob]
 
 
 _SENT_AS_THEY_ARE = [name for name in _Step.__struct_fields__ if name != "admissions"]

@@ -15,6 +15,7 @@ from despina.engine.layers.model import Model
 from despina.engine.ops.interface import AttentionPlanner, Recorder
 from despina.engine.request import MediaItem
 from despina.engine.runner.adapters import Adapters
+from despina.engine.runner.connector import OpenJobs
 from despina.engine.runner.device_tokens import DeviceTokens
 from despina.engine.runner.encoder_cache import EncoderCache
 from despina.engine.runner.graphs import DecoderGraphs
@@ -83,6 +84,7 @@ class ModelRunner:
         kv_layout = KVLayout.of(model.decoder.spec, block_size, model.kv_dtype)
         self.transfer = Transfer(device)
         self.pool = KVPool(kv_layout, num_blocks, device)
+        self.copy_jobs = OpenJobs(model.shard.num_ranks)
         self.can_roll_back = kv_layout.can_roll_back  # a recurrent state cannot forget rejected proposals
         self.request_table = RequestTable(max_num_reqs, context_length, self.pool)
         variants = adapters.variants if adapters else None
@@ -151,6 +153,14 @@ class ModelRunner:
         The step before is awaited in the middle. The decoder is queued before that, so the device is never
         idle. The sampler is queued after it, so penalties and grammars know every token.
         """
+        scheduled = step.scheduled
+        self.copy_jobs.start(scheduled.copy_jobs)
+        result = self._launch(step)
+        if self.copy_jobs:
+            return result._replace(ended_jobs=self.copy_jobs.take_ended(is_idle=not scheduled.chunks))
+        return result
+
+    def _launch(self, step: Step) -> StepResult:
         scheduled = step.scheduled
         table = self.request_table
         self.transfer.next_step()

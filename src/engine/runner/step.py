@@ -55,3 +55,4 @@ class StepResult(NamedTuple):
     sampled_from: SampledFrom | None = None
     unsampled: tuple[int, ...] = ()  # the requests whose grammar was too slow, which have to be rewound
     hidden_states: HiddenStates | None = None  # if the step wanted them
+    ended_jobs: dict[int, bool] | None = None  # by a copy job's number: whether it has succeeded

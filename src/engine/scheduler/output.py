@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from despina.engine.kv_cache.copy_jobs import CopyJob
 from despina.engine.kv_cache.manager import NewBlock
 from despina.engine.request import MediaItem, RankedToken, Request
 from despina.errors import DespinaError
@@ -59,6 +60,7 @@ class SchedulerOutput:
     # Media that the next prompt chunk waits for, and how much work to spend on them in this step, in tokens.
     encode_ahead: list[MediaItem] = field(default_factory=list)
     encoder_budget: float = 0
+    copy_jobs: list[CopyJob] = field(default_factory=list)
 
     def num_rows(self, *, can_roll_back: bool) -> int:
         """Count the rows that are taken. If the cache cannot roll back, the proposals in flight run again."""

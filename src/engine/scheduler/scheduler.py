@@ -17,14 +17,16 @@ The policies have files of their own:
 - displacement.py: what an urgent request takes from the others.
 - prefill_budget.py and encoder_budget.py: how much prompt and media work a step may have.
 - shared_prefixes.py: when a request waits for a prefix that another is computing.
+- prefix_loads.py: when it waits for one that a connector brings from outside the pool.
 - adapter_slots.py: whether a request's LoRA adapter has room.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from despina.engine.request import EngineCoreOutputs, PromptResult, Request
 from despina.engine.scheduler.adapter_slots import has_adapter_slot
+from despina.engine.scheduler.connector import SchedulerConnector
 from despina.engine.scheduler.counts import SchedulerCounts
 from despina.engine.scheduler.displacement import Displacement
 from despina.engine.scheduler.encoder_budget import EncoderBudget, EncoderCost
@@ -32,6 +34,7 @@ from despina.engine.scheduler.fairness import Fairness
 from despina.engine.scheduler.limits import SchedulerLimits
 from despina.engine.scheduler.output import Admission, ModelRunnerOutput, SchedulerOutput
 from despina.engine.scheduler.prefill_budget import PrefillBudget
+from despina.engine.scheduler.prefix_loads import PrefixLoads
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.shared_prefixes import SharedPrefixes
 
@@ -42,7 +45,12 @@ class Scheduler:
     Each request must fit the pool alone, so one of the running can always go on.
     """
 
-    def __init__(self, limits: SchedulerLimits, encoder_cost: EncoderCost = lambda _: 0) -> None:
+    def __init__(
+        self,
+        limits: SchedulerLimits,
+        encoder_cost: EncoderCost = lambda _: 0,
+        connectors: Iterable[SchedulerConnector] = (),
+    ) -> None:
         self.limits = limits
         self.kv = limits.new_kv_manager()
         self.pool = self.kv.pool
@@ -63,10 +71,11 @@ class Scheduler:
         self._displacement = Displacement(self._running, self.kv, limits)
         self._prefixes = SharedPrefixes(self.kv, self._waiting, limits.block_size)
         self._encoder_budget = EncoderBudget(encoder_cost)
+        self.loads = PrefixLoads(self.kv, self._waiting, connectors)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._scheduled.freed_indices)
+        return bool(self._sequences or self._scheduled.freed_indices or self.loads.jobs)
 
     @property
     def running(self) -> Mapping[int, Sequence]:
@@ -78,7 +87,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + len(self.loads)
 
     def add(self, request: Request) -> None:
         adapter = request.adapter
@@ -96,8 +105,11 @@ class Scheduler:
             return
         if sequence.is_running:
             self._free(sequence)
+        elif sequence in self.loads:
+            self.loads.cancel(sequence)
         else:
             self._waiting.remove(sequence)
+        self.loads.settle(sequence)
         self._fairness.leave(sequence)
 
     def schedule(self) -> SchedulerOutput:
@@ -118,8 +130,8 @@ class Scheduler:
         if unfinished:
             self._continue_prefill(unfinished, budget)
 
-        # Phase 4: admit waiting requests.
-        while self._waiting and self._free_indices and budget.has_room:
+        # Phase 4: admit waiting requests. One whose prefix is being loaded has a claim on an index.
+        while self._waiting and len(self._free_indices) > len(self.loads) and budget.has_room:
             sequence = self._fairness.next_in_line()
             if not self._start_prefill(sequence, budget):
                 break
@@ -240,13 +252,15 @@ class Scheduler:
         self._schedule_chunk(sequence, end, budget)
 
     def _start_prefill(self, sequence: Sequence, budget: PrefillBudget) -> bool:
-        """Admit the waiting `sequence` and schedule its first chunk. Return False if it has to wait."""
+        """Admit the waiting `sequence`, or start to load its prefix. Return False if it has to wait."""
         if not has_adapter_slot(sequence, self._running.values(), self.limits.num_adapter_slots):
             return False
         hashes = self._prefixes.prompt_hashes(sequence)
         num_cached = self._prefixes.cached_prefix(sequence, hashes)
         if num_cached is None:
             return False
+        if self.loads.start(sequence, hashes, num_cached):
+            return True
         end = self._next_chunk(sequence, num_cached, budget)
         if end == num_cached:
             return False
@@ -270,6 +284,8 @@ class Scheduler:
         req_index = self._free_indices.pop()
         self._waiting.start(sequence)
         self._running[req_index] = sequence
+        self.loads.settle(sequence)
+        sequence.may_load = True
         sequence.req_index = req_index
         sequence.first_step = self._scheduled.number
         sequence.num_scheduled = num_cached
@@ -328,6 +344,11 @@ class Scheduler:
                 self._scheduled.rewound.append(req_index)
 
     # A step's results.
+
+    def end_jobs(self, ended: Mapping[int, bool]) -> None:
+        """Take in whether each of these copy jobs has succeeded, by its number."""
+        for number, has_succeeded in ended.items():
+            self.loads.jobs.close(number, has_succeeded)
 
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
         """Take in the `result` of the step `scheduled`, and return what the frontend needs of it."""

@@ -18,6 +18,7 @@ class Sequence(CachedSequence):
         "first_step",
         "is_behind",
         "max_length",
+        "may_load",
         "num_cached_tokens",
         "num_prompt_tokens",
         "num_scheduled",
@@ -43,6 +44,7 @@ class Sequence(CachedSequence):
         self.queued_time = time.monotonic()
         self.scheduled_time: float | None = None
         self.num_cached_tokens = self.num_prompt_tokens  # the fewest that any of its admissions has found
+        self.may_load = True  # a connector is asked for its prefix once for each admission
         # These three are for fairness.py.
         self.rank: float = request.priority  # a lower one goes first
         self.arrival_step = 0
