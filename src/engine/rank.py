@@ -43,6 +43,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
     skip_unused_imports(checkpoint)
     from despina.engine.models.registry import load_family
     from despina.engine.ops.slow_paths import PathRecord, recording_paths
+    from despina.engine.startup.connectors import open_connectors
     from despina.engine.startup.device import open_device
     from despina.engine.startup.loading import load_runner
 
@@ -60,6 +61,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         runner, _ = load_runner(
             family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
         )
+        open_connectors(settings, runner)
     _run_steps(runner, settings.step_seconds(device.type))
 
 

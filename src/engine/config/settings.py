@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from despina.engine.config.kv_transfer import Connectors, parse_connectors
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.pooler_config import parse_pooler_config
 from despina.engine.config.runtime_lora import settle_runtime_lora
@@ -95,6 +96,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: PositiveCount | None = None
     num_gpu_blocks_override: PositiveCount | None = None
     enable_prefix_caching: bool = True
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=1 << 30)] = 0.0  # in GiB
+    kv_offloading_backend: Literal["native"] = "native"
+    kv_transfer_config: dict[str, Any] = {}
+    kv_events_config: dict[str, Any] = {}
     enable_chunked_prefill: bool = True
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     enforce_eager: bool = False
@@ -153,6 +158,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def speculation(self) -> SpeculativeConfig | None:
         return parse_speculative_config(self.speculative_config)
 
+    @property
+    def connectors(self) -> Connectors:
+        return parse_connectors(self.kv_offloading_size, self.kv_transfer_config)
+
     def step_seconds(self, device_type: str) -> float:
         """Return how long a step may take before the engine counts as hung."""
         default = 120.0 if device_type == "cuda" else 1800.0
@@ -181,7 +190,17 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     parse_speculative_config(parsed.get("speculative_config", {}))
     parse_pooler_config(parsed.get("pooler_config", {}))
     settle_runtime_lora(parsed)
-    return Settings(**parsed)
+    settings = Settings(**parsed)
+    _check_connectors(settings)
+    return settings
+
+
+def _check_connectors(settings: Settings) -> None:
+    if any(settings.connectors) and not settings.enable_prefix_caching:
+        key = "kv_offloading_size" if settings.kv_offloading_size else "kv_transfer_config"
+        raise LoadError(
+            f"settings: `{key}` moves blocks of the prefix cache, so it needs `enable_prefix_caching`"
+        )
 
 
 def is_path(candidate: Path) -> bool:
@@ -253,10 +272,25 @@ def _drop_bad_lenient_values(values: dict[str, Any]) -> None:
             del values[key]
 
 
+def _drop_unmet_offloading(values: dict[str, Any]) -> None:
+    """A stored model.json of format version 1 may ask for offloading that cannot be had, and must still open."""
+    keys = ("kv_offloading_size", "kv_offloading_backend")
+    if values.keys().isdisjoint(keys):
+        return
+    related = {key: values.get(key) for key in (*keys, "enable_prefix_caching")}
+    try:
+        parse_settings({"model": "any", **related})
+    except LoadError as error:
+        logger.warning("The KV cache is not offloaded: %s", error)
+        for key in keys:
+            values.pop(key, None)
+
+
 def read_model_json(path: Path) -> dict[str, Any]:
     """Return the settings in `path`. A relative path that exists beside the file is made absolute."""
     values = _read_object(path)
     _drop_bad_lenient_values(values)
+    _drop_unmet_offloading(values)
     for key in _PATH_KEYS:
         _resolve_entry(values, key, path.parent)
     speculative = values.get("speculative_config")

@@ -120,8 +120,9 @@ def _translate_values(ours: dict[str, Any]) -> None:
     for key, values in _AS_DEFAULT.items():
         if str(ours.get(key)) in values:
             ours[key] = None
-    if is_neutral(ours.get("pooler_config"), []):
-        ours.pop("pooler_config", None)
+    for key in ("pooler_config", "kv_transfer_config", "kv_events_config"):
+        if is_neutral(ours.get(key), []):
+            ours.pop(key, None)
     for key in ours.keys() & _SIZES:
         ours[key] = _size(ours[key])
     max_logprobs = from_json(ours.get("max_logprobs"))
@@ -211,6 +212,11 @@ def translate_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[
         if ours.get(key) == "bitsandbytes":
             instead = "use the 16-bit checkpoint, with `quantization` int4"
             complaints.append(f"`{key}` cannot be {ours.pop(key)!r}: {instead}")
+    if ours.get("kv_offloading_backend") == "lmcache":
+        instead = "LMCache's store is not supported; use native"
+        complaints.append(
+            f"`kv_offloading_backend` cannot be {ours.pop('kv_offloading_backend')!r}: {instead}"
+        )
     _translate_values(ours)
 
     problems = [complaint for complaint in complaints if complaint]

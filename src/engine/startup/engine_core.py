@@ -15,6 +15,7 @@ from despina.engine.models.registry import load_family
 from despina.engine.ops.slow_paths import PathRecord, note_fast_path, recording_draft_paths, recording_paths
 from despina.engine.parallel.group import host_group
 from despina.engine.scheduler.scheduler import Scheduler
+from despina.engine.startup.connectors import open_connectors
 from despina.engine.startup.device import open_device
 from despina.engine.startup.draft_loading import load_draft
 from despina.engine.startup.encoder_settings import check_cache_settings
@@ -73,8 +74,9 @@ def load_engine_core(
                 num_blocks=num_blocks,
                 draft=draft.layout if draft else None,
             )
+            connectors = open_connectors(settings, runner, num_instances)
             core = EngineCore(
-                scheduler=Scheduler(limits, runner.encoder_cache.cost),
+                scheduler=Scheduler(limits, runner.encoder_cache.cost, connectors),
                 runner=runner,
                 context_length=runner.context_length,
                 overlaps=device.type == "cuda",
