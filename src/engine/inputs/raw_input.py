@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Modality
@@ -27,6 +27,9 @@ class RawInput:
     videos: Sequence[bytes | str] = ()
     has_ended: threading.Event = field(default_factory=threading.Event)  # once set, work on its files stops
     files: "MediaReader | None" = None  # if it shares its limits on time with the other inputs of a list
+    # These two are for the Dynamo worker alone, since an offer names a peer to connect to.
+    offers_kv: bool = False  # the first choice's last output is to have a `kv_offer`
+    remote_kv: Mapping[str, Any] | None = None  # another engine's `kv_offer` for the same prompt
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:

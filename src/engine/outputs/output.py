@@ -86,6 +86,8 @@ class Output:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # the first token has none
 
     # Only the server uses these.
+    # With `offers_kv`, as plain JSON data. It is None if the prompt fills no block that could be reused.
+    kv_offer: dict[str, Any] | None = field(default=None, repr=False)
     pooled: Pooled | None = field(default=None, repr=False)
     answer: Any = field(default=None, repr=False)  # to a `tokenizer_request` or a control message
     prompt_logprobs_json: bytes | None = field(default=None, repr=False)  # see `encode_large_parts`
