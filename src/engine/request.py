@@ -1,6 +1,6 @@
 """The messages between the frontend and the engine core: a request, and the core's outputs. Plain data."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -182,10 +182,18 @@ class Pooling(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CacheScope:
-    """Says with whom a request shares cached work. Each field is a digest, or empty if none was named."""
+    """Says with whom a request shares cached work. A digest is empty if none was named."""
 
-    tenant: bytes = b""  # of the `cache_salt` parameter. Different tenants share nothing
+    tenant: bytes = b""  # the digest of the `cache_salt` parameter. Different tenants share nothing
     user: bytes = b""  # different users of one tenant share only a prompt's `num_shared_tokens`
+    salt: str = field(default="", repr=False)  # that parameter itself, for the block events
+
+
+class AdapterIdentity(NamedTuple):
+    """What stands for a LoRA adapter in the caches' keys. Unlike its number, it is the same in any process."""
+
+    name: str
+    digest: bytes  # of the name and the adapter's files
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +208,7 @@ class Request:
     repetition_limit: RepetitionLimit | None = None
     logits_processors: LogitsProcessors | None = None
     adapter: int = 0  # a LoRA adapter's number; 0 is the base model
+    adapter_identity: AdapterIdentity | None = None  # the scheduler fills it in
     pooling: Pooling | None = None  # its one token then means nothing, and carries the result
     # The engine's own salt; the client's is in `scope`. Only requests with the same salt share KV blocks.
     # With one, they do even without prefix caching.
@@ -258,23 +267,57 @@ class PromptResult(NamedTuple):
     scheduled_time: float = 0.0  # of its first admission
 
 
+Medium = Literal["device", "host"]
+
+
+class GroupSummary(NamedTuple):
+    """What a router has to know of a KV group."""
+
+    number: int
+    kind: str  # by vLLM's name, such as "full_attention", "sliding_window" or "mamba"
+    block_size: int  # in tokens
+    window: int | None = None  # of a sliding window
+
+
+class MediaPlace(NamedTuple):
+    """A media item that reaches into a block."""
+
+    key: bytes
+    offset: int  # of its first embedding from the block's start; negative if it began in an earlier block
+
+
 class BlockStored(NamedTuple):
     """A block has entered the prefix cache. From these, a router can tell which engine has a prefix."""
 
-    block_hash: bytes
-    parent_hash: bytes | None  # of the block before it in its KV group; None at a request's start
-    token_ids: list[int]
-    group: int
-    adapter: int
+    key: bytes
+    parent_key: bytes | None  # of the block before it in its group, cached or not; None at a request's start
+    group: GroupSummary
+    part: int = 0  # a recurrent state takes several blocks, which have the same tokens
+    # It serves only one end user or one request, so a router must not match it. It has no tokens or media.
+    is_private: bool = False
+    token_ids: Sequence[int] = ()
+    media: tuple[MediaPlace, ...] = ()
+    lora_name: str | None = None
+    cache_salt: str = ""  # the request's parameter, which may be a secret
+    medium: Medium = "device"
 
 
 class BlockEvicted(NamedTuple):
-    """A block has left the prefix cache."""
+    """A block has left the prefix cache in one medium. The fields are those that it was stored with."""
 
-    block_hash: bytes
+    key: bytes
+    group: GroupSummary
+    part: int = 0
+    is_private: bool = False
+    medium: Medium = "device"
 
 
-BlockEvent = BlockStored | BlockEvicted
+@dataclass(frozen=True)
+class AllBlocksCleared:
+    """The engine core has ended, and its blocks in every medium are gone."""
+
+
+BlockEvent = BlockStored | BlockEvicted | AllBlocksCleared
 
 
 class EngineCoreOutputs(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from despina.engine.config.kv_events import parse_kv_events
 from despina.engine.config.kv_transfer import Connectors, parse_connectors
 from despina.engine.config.parsing import Count, PositiveCount, Seed, field_types, parse_fields
 from despina.engine.config.pooler_config import parse_pooler_config
@@ -189,6 +190,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         parsed["speculative_config"] = speculative | {"model": None}
     parse_speculative_config(parsed.get("speculative_config", {}))
     parse_pooler_config(parsed.get("pooler_config", {}))
+    parse_kv_events(parsed.get("kv_events_config", {}))
     settle_runtime_lora(parsed)
     settings = Settings(**parsed)
     _check_connectors(settings)

@@ -11,11 +11,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from despina.engine.chat.reply_grammar import ReplyGrammar
+from despina.engine.config.kv_events import parse_kv_events
 from despina.engine.config.recipe import Recipe
 from despina.engine.executor.messages import Vocabulary
 from despina.engine.executor.supervisor import Supervisor, as_load_error
 from despina.engine.frontend.adapters import AdapterRegistry
 from despina.engine.frontend.admission import AdmissionController
+from despina.engine.frontend.block_feed import BlockFeed, BlockListener
 from despina.engine.frontend.description import read_description
 from despina.engine.frontend.input_workers import EndRequest, InputWorkers, choose_pool, release_frames
 from despina.engine.frontend.output_processor import Event, OutputProcessor
@@ -69,6 +71,9 @@ class Frontend:
         self.adapters = AdapterRegistry(supervisor)
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()
+        events_config = parse_kv_events(settings.kv_events_config)
+        self._block_feed = BlockFeed(self._events.put) if events_config.enable_kv_cache_events else None
+        post = self._block_feed.post if self._block_feed else self._events.put
 
         try:
             family, prompts, recipe = _open_model(supervisor)
@@ -76,7 +81,7 @@ class Frontend:
             self.pooling = PoolingInputs(family, recipe, prompts)
             end_token_ids = self.input_processor.defaults.end_token_ids
             vocabulary = Vocabulary(prompts.tokenizer.to_json(), end_token_ids, ReplyGrammar)
-            self.core = supervisor.start(vocabulary, self._events.put)
+            self.core = supervisor.start(vocabulary, post)
         except BaseException as error:
             supervisor.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
@@ -106,6 +111,15 @@ class Frontend:
     @property
     def generates(self) -> bool:
         return self._family_generates and self.core.can_generate
+
+    def listen_to_blocks(self, listener: BlockListener) -> None:
+        """Have `listener` called with each later step's block events, in order, on a thread of its own.
+
+        Call this before the first request. The events wait for a slow listener, and tokens do not.
+        """
+        if self._block_feed is None:
+            raise ValueError("this model was loaded without `enable_kv_cache_events` in `kv_events_config`")
+        self._block_feed.add(listener)
 
     def submit(
         self, raw_input: RawInput, params: SamplingParams, callback: OutputCallback, request_id: str = ""
@@ -202,6 +216,8 @@ class Frontend:
         """Stop the engine. Open requests get an error."""
         self.supervisor.close()
         self.output_processor.close()
+        if self._block_feed:
+            self._block_feed.close()
         self._scoring_thread.shutdown()
         self.admission.close()
         self.input_workers.close()

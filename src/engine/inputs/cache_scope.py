@@ -31,7 +31,7 @@ def _digest(*texts: str) -> bytes:
 def scope_of(params: SamplingParams) -> CacheScope:
     """Return a request's scope. Two requests have the same user only if all three of its names agree."""
     user = _digest(params.user, params.safety_identifier, params.prompt_cache_key)
-    return CacheScope(tenant=_digest(params.cache_salt), user=user)
+    return CacheScope(tenant=_digest(params.cache_salt), user=user, salt=params.cache_salt)
 
 
 def private_key(content_hash: bytes, scope: CacheScope) -> bytes:

@@ -1,6 +1,7 @@
 """Block hashes for prefix caching: two KV blocks with the same hash hold the same keys and values."""
 
 import hashlib
+import sys
 from array import array
 from collections import defaultdict
 
@@ -42,6 +43,8 @@ class BlockHashes:
         self._hashes: list[bytes] = []
         # By block index. Hashes are chained, so an extra key goes only into the first block that it affects.
         self._extra_keys: defaultdict[int, bytes] = defaultdict(bytes)
+        # From here on, only one user or one client's request can find the blocks.
+        self.first_private_position = 0 if request.cache_salt else sys.maxsize
         self._add_owner_keys(request)
         self._add_prompt_keys(request.prompt)
 
@@ -56,6 +59,7 @@ class BlockHashes:
             position = _first_private_position(request.prompt)
             block_start = position - position % self._block_size
             self._add_extra_key(block_start, b"user" + scope.user)
+            self.first_private_position = min(self.first_private_position, position)
 
     def _add_prompt_keys(self, prompt: Prompt) -> None:
         """Add what a block's keys and values depend on, beside the tokens up to its end."""

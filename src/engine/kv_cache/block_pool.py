@@ -2,17 +2,17 @@
 
 from collections import OrderedDict
 
-from despina.engine.request import BlockEvent, BlockEvicted
+from despina.engine.kv_cache.block_log import BlockLog
 
 
 class BlockPool:
     """Hands out block numbers. A cached block that nobody references counts as free, and is evicted last."""
 
     def __init__(self, num_blocks: int, reports_events: bool = False) -> None:
-        """With `reports_events`, the blocks that are stored and evicted are noted for `take_events`."""
+        """With `reports_events`, the blocks that are stored and evicted are noted in `log`."""
         self.num_blocks = num_blocks
-        self.reports_events = reports_events
-        self.events: list[BlockEvent] = []  # the KVManager adds the stored blocks, as it knows their tokens
+        # The KVManager notes the stored blocks, as it knows their tokens.
+        self.log = BlockLog() if reports_events else None
         self.num_ever_used = 0  # blocks are first handed out in the order of their numbers
         self._ref_counts = [0] * num_blocks
         # Free blocks without a hash. A stack, so that memory already touched is reused first.
@@ -89,12 +89,6 @@ class BlockPool:
             del self._evictable[block]
             self._uncached.append(block)
 
-    def take_events(self) -> tuple[BlockEvent, ...]:
-        """Return the events since the last call, oldest first."""
-        events = tuple(self.events)
-        self.events.clear()
-        return events
-
     def _take_free(self) -> int:
         if self._uncached:
             block = self._uncached.pop()
@@ -107,5 +101,5 @@ class BlockPool:
     def _forget(self, block: int) -> None:
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]
-        if self.reports_events:
-            self.events.append(BlockEvicted(block_hash))
+        if self.log:
+            self.log.evicted(block_hash)

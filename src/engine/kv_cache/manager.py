@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from despina.engine.kv_cache.block_log import media_in, summarize_group
 from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.kv_cache.group import KVGroup
 from despina.engine.kv_cache.saves import EVERY_ENTRY, ChosenSaves, Saves
@@ -71,6 +72,7 @@ class KVManager:
         self.pool = pool
         self._max_tokens_with_spares = max_tokens_with_spares
         self._groups = groups
+        self._summaries = [summarize_group(index, group) for index, group in enumerate(groups)]
         self._block_size = block_size
         self._prefix_caching = prefix_caching
         self._text_groups: dict[int, KVGroup] = {}  # by index
@@ -125,8 +127,8 @@ class KVManager:
     ) -> None:
         """Add `block`, which a connector has filled with the contents of `entry`, to the prefix cache."""
         is_new = self.pool.cache_full_block(block, entry.key)
-        if is_new and self.pool.reports_events:
-            self._report_stored(sequence, entry.group, entry.block_index, hashes)
+        if is_new and self.pool.log:
+            self.pool.log.stored(self._describe(sequence, entry.group, entry.block_index, hashes))
 
     def _find_prefix_in(
         self,
@@ -293,8 +295,8 @@ class KVManager:
         """Add a full block to the prefix cache. It replaces the sequence's last passing save."""
         key = self._key(index, block_index, hashes)
         is_new = self.pool.cache_full_block(sequence.block_ids[index][block_index], key)
-        if is_new and self.pool.reports_events:
-            self._report_stored(sequence, index, block_index, hashes)
+        if is_new and self.pool.log:
+            self.pool.log.stored(self._describe(sequence, index, block_index, hashes))
         saves = sequence.saves[index]
         if isinstance(saves, ChosenSaves):
             part = block_index % self._groups[index].kind.width
@@ -355,20 +357,30 @@ class KVManager:
         key = self._key(index, block_index, hashes)
         return self.pool.find(key)
 
-    def _report_stored(
+    def _describe(
         self, sequence: CachedSequence, index: int, block_index: int, hashes: list[bytes]
-    ) -> None:
+    ) -> BlockStored:
+        """Return the event for a block of `sequence` that has entered the prefix cache."""
         group = self._groups[index]
         start = group.first_token(block_index)
         end = start + group.block_tokens
-        parent_hash = None
+        key = self._key(index, block_index, hashes)
+        parent_key = None
         if start > 0:
-            parent_hash = self._key(index, block_index - group.kind.width, hashes)
-        event = BlockStored(
-            block_hash=self._key(index, block_index, hashes),
-            parent_hash=parent_hash,
+            parent_key = self._key(index, block_index - group.kind.width, hashes)
+        summary = self._summaries[index]
+        part = block_index % group.kind.width
+        if end > sequence.block_hashes.first_private_position:
+            return BlockStored(key, parent_key, summary, part, is_private=True)
+        request = sequence.request
+        adapter = request.adapter_identity
+        return BlockStored(
+            key,
+            parent_key,
+            summary,
+            part,
             token_ids=sequence.token_ids[start:end],
-            group=index,
-            adapter=sequence.request.adapter,
+            media=media_in(request.prompt, start, end),
+            lora_name=adapter.name if adapter else None,
+            cache_salt=request.scope.salt,
         )
-        self.pool.events.append(event)

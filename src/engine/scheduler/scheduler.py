@@ -75,7 +75,10 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sequences or self._scheduled.freed_indices or self.loads.jobs)
+        if self._sequences or self._scheduled.freed_indices or self.loads.jobs:
+            return True
+        log = self.pool.log
+        return bool(log and log.events)  # only a step's outputs carry them
 
     @property
     def running(self) -> Mapping[int, Sequence]:
@@ -369,8 +372,9 @@ class Scheduler:
 
         if self._prompts:
             output = output._replace(prompts=self._take_prompts())
-        if self.pool.events:
-            output = output._replace(block_events=self.pool.take_events())
+        log = self.pool.log
+        if log and log.events:
+            output = output._replace(block_events=log.take())
         return output
 
     def _still_running(self, req_index: int, scheduled: SchedulerOutput) -> Sequence | None:

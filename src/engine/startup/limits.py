@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from despina.engine.config.kv_events import parse_kv_events
 from despina.engine.config.settings import Settings
 from despina.engine.config.speculative import turns_speculation_off
 from despina.engine.kv_cache.pool import KVLayout
@@ -96,6 +97,7 @@ def scheduler_limits(
         prefill_budget=prefill_budget(model, settings.max_num_batched_tokens),
         keys_per_token=keys_per_token,
         encoder_adapters=frozenset(lora.variants if lora else ()),
+        reports_block_events=parse_kv_events(settings.kv_events_config).enable_kv_cache_events,
     )
 
 
