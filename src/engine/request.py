@@ -1,5 +1,6 @@
 """The messages between the frontend and the engine core: a request, and the core's outputs. Plain data."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
@@ -31,9 +32,9 @@ class MediaItem:
     positions: np.ndarray  # ascending: where its embeddings go, in the prompt or among the cross keys
     adapter: int = 0  # the number of a LoRA adapter that changes the encoder
 
-    def for_adapter(self, adapter: int) -> "MediaItem":
-        """Return the item as `adapter` encodes it, under a key of its own."""
-        key = self.key + b" adapter %d" % adapter
+    def for_adapter(self, adapter: int, digest: bytes) -> "MediaItem":
+        """Return the item as `adapter` encodes it, under a key that has the `digest` of its identity."""
+        key = hashlib.sha256(self.key + b" adapter " + digest).digest()
         return replace(self, key=key, adapter=adapter)
 
     @property
@@ -190,7 +191,7 @@ class CacheScope:
 
 
 class AdapterIdentity(NamedTuple):
-    """What stands for a LoRA adapter in the caches' keys. Unlike its number, it is the same in any process."""
+    """Stands for a LoRA adapter in the caches' keys. Unlike its number, it is the same in any process."""
 
     name: str
     digest: bytes  # of the name and the adapter's files
@@ -219,6 +220,13 @@ class Request:
     scope: CacheScope = CacheScope()
     reads_prefix_cache: bool = True  # if not, it computes all its blocks, and still leaves them in the cache
     priority: int = 0  # a lower one is served sooner
+
+    @property
+    def adapter_digest(self) -> bytes:
+        """What the caches' keys hold of the adapter. For one without an identity, that is its number."""
+        if self.adapter_identity:
+            return self.adapter_identity.digest
+        return self.adapter.to_bytes(8)
 
 
 class RequestBatch(NamedTuple):

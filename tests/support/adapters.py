@@ -36,7 +36,8 @@ def adapted_oracle(checkpoint, folder, seed, **config):
 
 
 def add_adapter(core, number, folder):
-    core.carry_out(AddAdapter(number, folder.name, read_adapter_files(str(folder.parent), folder.name)))
+    files = read_adapter_files(str(folder.parent), folder.name)
+    core.carry_out(AddAdapter(number, folder.name, folder.name, files))
 
 
 class SameThread(Executor):

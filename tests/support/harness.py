@@ -74,6 +74,7 @@ class Harness:
         runner.pool.cells.fill_(float("nan"))  # so that reading a slot before it is written cannot go unseen
         switches["num_adapter_slots"] = self.adapters.num_slots if self.adapters else 0
         switches["encoder_adapters"] = frozenset(self.adapters.variants if self.adapters else ())
+        switches["adapter_identities"] = dict(self.adapters.identities if self.adapters else {})
         limits = SchedulerLimits(
             num_blocks,
             block_size,

@@ -122,9 +122,11 @@ class EngineCore:
         self.commands.apply()
         adapters = self.runner.adapters
         if adapters:
-            limits = self.scheduler.limits
-            encoder_adapters = frozenset(adapters.variants)
-            self.scheduler.limits = replace(limits, encoder_adapters=encoder_adapters)
+            self.scheduler.limits = replace(
+                self.scheduler.limits,
+                encoder_adapters=frozenset(adapters.variants),
+                adapter_identities=dict(adapters.identities),
+            )
 
     def carry_out(self, command: Command) -> None:
         """Prepare and apply `command`, while no request is being served."""

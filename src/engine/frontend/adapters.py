@@ -1,7 +1,7 @@
 """The names of a model's LoRA adapters, which may change while it serves.
 
-Each load gets a new number. A request keeps the number that it began with, and the caches are keyed by it. An
-adapter is freed once it has no name, no request and no open change.
+Each load gets a new number. A request keeps the number that it began with. An adapter is freed once it has no
+name, no request and no open change.
 """
 
 import hashlib
@@ -93,7 +93,7 @@ class AdapterRegistry:
             num_copies = _COPIES_PER_RANK * self._settings.tensor_parallel_size
             files = read_adapter_files(folder, path, max_bytes=free_host_bytes() / num_copies)
             digests = [hashlib.sha256(content.data).hexdigest() for content in files.values()]
-            command = AddAdapter(next(self._new_numbers), path, files)
+            command = AddAdapter(next(self._new_numbers), name, path, files)
             self._add(ticket, change, command)
         except BaseException:
             self.cancel(ticket)

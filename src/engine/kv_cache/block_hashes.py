@@ -1,4 +1,7 @@
-"""Block hashes for prefix caching: two KV blocks with the same hash hold the same keys and values."""
+"""Block hashes for prefix caching: two KV blocks with the same hash hold the same keys and values.
+
+That holds across the processes that serve one model, so nothing that a process has numbered goes into a hash.
+"""
 
 import hashlib
 import sys
@@ -50,8 +53,9 @@ class BlockHashes:
 
     def _add_owner_keys(self, request: Request) -> None:
         """Keep apart the blocks of different adapters, salts, tenants and users."""
-        owner = _pack([request.adapter]) + request.cache_salt
-        self._add_extra_key(0, b"owner" + owner)
+        self._add_extra_key(0, b"adapter" + request.adapter_digest)
+        if request.cache_salt:
+            self._add_extra_key(0, b"salt" + request.cache_salt)
         scope = request.scope
         if scope.tenant:
             self._add_extra_key(0, b"tenant" + scope.tenant)

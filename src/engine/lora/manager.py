@@ -15,12 +15,13 @@ from despina.engine.layers.linear import Linear, packed_product
 from despina.engine.layers.model import Model
 from despina.engine.lora.encoder_variant import EncoderVariant, own_media_linears
 from despina.engine.lora.layers import LoRAEmbedding, LoRALinear, LoRAMapping, LoRAWeights, Selection
-from despina.engine.lora.peft_files import Adapter, read_adapter
+from despina.engine.lora.peft_files import Adapter, read_adapter, read_identity
 from despina.engine.lora.peft_names import AdapterNames
 from despina.engine.lora.targets import Targets, check_adapter, find_targets, tensor_shapes
 from despina.engine.lora.wrapping import decoder_pairs, wrap_decoder
 from despina.engine.models.family import Family
 from despina.engine.models.weight_files import format_names
+from despina.engine.request import AdapterIdentity
 from despina.errors import LoadError
 
 _DEFAULT_SLOTS = 8
@@ -86,6 +87,7 @@ class PreparedAdapter(NamedTuple):
 
     pairs: dict[str, LoRAWeights]  # by the path of the layer
     variant: EncoderVariant
+    identity: AdapterIdentity
 
 
 class LoRAManager:
@@ -108,7 +110,8 @@ class LoRAManager:
         self._shapes = tensor_shapes(model, targets)
         self._names = AdapterNames(family, model, self._shapes)
         adapters = []
-        for name, folder in folders.items():
+        self.identities: dict[int, AdapterIdentity] = {}
+        for number, (name, folder) in enumerate(folders.items(), start=1):
             if not folder:
                 adapters.append(Adapter())
                 continue
@@ -118,6 +121,7 @@ class LoRAManager:
                 raise LoadError(f"the LoRA adapter {name!r} cannot be used: {error}") from error
             _settle_vocabulary(model, targets, adapter, min_of_ranks)
             adapters.append(adapter)
+            self.identities[number] = read_identity(name, Path(folder))
 
         self.num_slots = settings.max_loras or _DEFAULT_SLOTS
         self._later_rank = 0  # the highest that an adapter may have if it is added later
@@ -165,22 +169,23 @@ class LoRAManager:
         check_adapter(adapter, self._targets, self._shapes, max_rank)
         return adapter
 
-    def prepare(self, shown_folder: str, files: Mapping[str, np.ndarray]) -> PreparedAdapter:
+    def prepare(self, name: str, shown_folder: str, files: Mapping[str, np.ndarray]) -> PreparedAdapter:
         """Read an adapter from the bytes of its `files`. This changes nothing, so steps may run meanwhile."""
         # From files, since safetensors would hold the GIL while it copied bytes from memory.
         with tempfile.TemporaryDirectory(prefix="despina-adapter-") as folder:
-            for name, content in files.items():
-                file = Path(folder, Path(name).name)
+            for file_name, content in files.items():
+                file = Path(folder, Path(file_name).name)
                 file.write_bytes(content.data)
             try:
                 adapter = self._read(Path(folder), self._later_rank)
             except LoadError as error:
                 message = str(error).replace(folder, shown_folder)
                 raise LoadError(message) from error
+            identity = read_identity(name, Path(folder))
         # The ranks need not agree here: one that finds its share changed refuses for all.
         _settle_vocabulary(self._model, self._targets, adapter, min_of_ranks=int)
         whole_tensors = list(adapter.tensors)
-        whole_tensors += [f"{name}.lora_B.bias" for name in adapter.added_biases]
+        whole_tensors += [f"{layer}.lora_B.bias" for layer in adapter.added_biases]
         if whole_tensors:
             raise LoadError(
                 f"it holds {format_names(sorted(whole_tensors))}, and only LoRA matrices can be added while "
@@ -189,12 +194,13 @@ class LoRAManager:
         model = self._model
         pairs = decoder_pairs(self._targets, self._shapes, adapter, model.like)
         variant = EncoderVariant.on_host(model, self._targets, adapter)
-        return PreparedAdapter(pairs, variant)
+        return PreparedAdapter(pairs, variant, identity)
 
     def add(self, number: int, adapter: PreparedAdapter) -> None:
         """Keep `adapter` under `number`. It gets a slot when a request first uses it."""
         for path, pair in adapter.pairs.items():
             self._slots[path].stored[number] = pair
+        self.identities[number] = adapter.identity
         if adapter.variant.changes:
             self.variants[number] = adapter.variant
 
@@ -203,6 +209,7 @@ class LoRAManager:
         for slots in self._slots.values():
             slots.stored.pop(number, None)
         self.variants.pop(number, None)
+        self.identities.pop(number, None)
         self._in_slot[self._in_slot == number] = _EMPTY
 
     def activate(self, in_use: set[int]) -> None:

@@ -1,5 +1,6 @@
 """Reads a LoRA adapter from a folder that PEFT wrote."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from despina.engine.lora.layers import LoRAWeights
 from despina.engine.lora.peft_config import AdapterConfig, read_config
 from despina.engine.lora.peft_names import AdapterNames
 from despina.engine.models.weight_files import read_pickled_tensors
+from despina.engine.request import AdapterIdentity
 from despina.errors import LoadError, describe
 
 _PREFIX = "base_model.model."
@@ -32,11 +34,16 @@ class Adapter:
     left_over: list[str] = field(default_factory=list)  # the stored names that the model has no place for
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def _weights_file(folder: Path) -> Path:
     paths = (folder / "adapter_model.safetensors", folder / "adapter_model.bin")
     path = next(filter(Path.is_file, paths), None)
     if path is None:
         raise LoadError(f"{folder} has neither adapter_model.safetensors nor adapter_model.bin")
+    return path
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    path = _weights_file(folder)
     try:
         is_pickle = path.suffix == ".bin"
         stored = read_pickled_tensors(path) if is_pickle else load_file(path)
@@ -152,3 +159,15 @@ def read_adapter(folder: Path, names: AdapterNames) -> Adapter:
     except (RuntimeError, IndexError, ValueError) as error:  # as when a family splits a tensor
         raise LoadError(f"its tensors do not have this model's shape: {describe(error)}") from error
     return adapter
+
+
+def read_identity(name: str, folder: Path) -> AdapterIdentity:
+    """Return the identity of the adapter in `folder`, which `read_adapter` has accepted.
+
+    The name is a part of it, since a router knows a block under only one name.
+    """
+    digest = hashlib.sha256(name.encode(errors="surrogatepass"))
+    for path in (folder / "adapter_config.json", _weights_file(folder)):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return AdapterIdentity(name, digest.digest())

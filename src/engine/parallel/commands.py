@@ -139,8 +139,8 @@ class CommandRunner:
         adapters = self._runner.adapters
         assert adapters is not None
         match command:
-            case AddAdapter(number, folder, files):
-                adapter = adapters.prepare(folder, files)
+            case AddAdapter(number, name, folder, files):
+                adapter = adapters.prepare(name, folder, files)
                 return partial(adapters.add, number, adapter)
             case RemoveAdapter(number):
                 return partial(adapters.remove, number)

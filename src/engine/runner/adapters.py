@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from despina.engine.request import AdapterIdentity
+
 
 class EncoderVariant(Protocol):
     """One adapter's changes to the media encoder."""
@@ -21,6 +23,7 @@ class Adapters(Protocol):
     num_slots: int  # for the adapters that can share a step
     changes_embeddings: bool
     changes_head: bool
+    identities: dict[int, AdapterIdentity]  # by number. It follows `add` and `remove`
 
     @property
     def variants(self) -> Mapping[int, EncoderVariant]:
@@ -37,7 +40,7 @@ class Adapters(Protocol):
         `present` has the numbers among `adapters`, if the host knows them.
         """
 
-    def prepare(self, shown_folder: str, files: Mapping[str, np.ndarray]) -> Any:
+    def prepare(self, name: str, shown_folder: str, files: Mapping[str, np.ndarray]) -> Any:
         """Read an adapter for `add`. This changes nothing, so steps may run meanwhile."""
 
     def add(self, number: int, adapter: Any) -> None:

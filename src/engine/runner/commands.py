@@ -5,12 +5,10 @@ import numpy as np
 
 
 class AddAdapter(msgspec.Struct, tag=True):
-    """Add a LoRA adapter.
-
-    Its `number` has never been used, so nothing that is cached under another adapter's can be found.
-    """
+    """Add a LoRA adapter, under a `number` that has never been used."""
 
     number: int
+    name: str
     folder: str  # for messages only
     files: dict[str, np.ndarray]  # the bytes of each, by name
 

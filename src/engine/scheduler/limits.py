@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.kv_cache.group import KVGroup, can_roll_back
 from despina.engine.kv_cache.manager import KVManager
 from despina.engine.kv_cache.saves import NUM_SPARE_STATES
-from despina.engine.request import Prompt
+from despina.engine.request import AdapterIdentity, Prompt
 
 _MAX_LENGTH = 1 << 31  # positions are int32
 
@@ -31,6 +31,7 @@ class SchedulerLimits:
     prefill_budget: float = math.inf
     keys_per_token: float = math.inf  # attending to this many keys costs as much as one more token
     encoder_adapters: frozenset[int] = frozenset()  # those that change the embeddings of media
+    adapter_identities: dict[int, AdapterIdentity] = field(default_factory=dict, hash=False)  # by number
     reports_block_events: bool = False  # each step's outputs name the blocks that were stored and evicted
 
     @property

@@ -94,8 +94,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         adapter = request.adapter
+        if adapter:
+            request = replace(request, adapter_identity=self.limits.adapter_identities.get(adapter))
         if adapter in self.limits.encoder_adapters:
-            prompt = request.prompt.with_media(lambda item: item.for_adapter(adapter))
+            digest = request.adapter_digest
+            prompt = request.prompt.with_media(lambda item: item.for_adapter(adapter, digest))
             request = replace(request, prompt=prompt)
         sequence = Sequence(request, self.limits.block_size)
         self._sequences[request.id] = sequence

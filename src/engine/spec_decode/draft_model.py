@@ -308,6 +308,7 @@ class DraftModel(Drafter):
             sampling=replace(request.sampling, num_logprobs=None),
             logits_processors=processors,
             adapter=0,
+            adapter_identity=None,
             num_prompt_logprobs=None,
             cache_salt=request.cache_salt + salt,
         )

@@ -97,6 +97,7 @@ def scheduler_limits(
         prefill_budget=prefill_budget(model, settings.max_num_batched_tokens),
         keys_per_token=keys_per_token,
         encoder_adapters=frozenset(lora.variants if lora else ()),
+        adapter_identities=dict(lora.identities if lora else {}),
         reports_block_events=parse_kv_events(settings.kv_events_config).enable_kv_cache_events,
     )
 

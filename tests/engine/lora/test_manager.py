@@ -127,7 +127,8 @@ def test_a_paused_tower_keeps_its_adapter_and_lends_it_to_no_other(tiny, tmp_pat
     variants = {"plain": {"target_modules": ["q_proj", "v_proj", "patch_embedding"]}}
     harness, oracles = adapt_to(tiny("gemma3"), variants, tmp_path)
     case, core = CASES["gemma3"][0], harness.new_core()
-    items, cache = [item.for_adapter(1) for item in harness.prompt(case).media], core.runner.encoder_cache
+    digest, cache = harness.adapters.identities[1].digest, core.runner.encoder_cache
+    items = [item.for_adapter(1, digest) for item in harness.prompt(case).media]
     with torch.inference_mode():
         cache.advance(items, budget=0)
     assert 0 < cache.cost(items[0]) < cache.runner.cost(items[0])
