@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 venv=${VENV:-${TMPDIR:-/tmp}/despina-lowest}
 [[ -d $venv ]] || python3 -m venv "$venv"
 "$venv/bin/pip" install --quiet uv
-extras=(--extra={audio,bench,heic,mistral,openai,pdf,server,video})
+extras=(--extra={audio,bench,heic,kv-events,mistral,openai,pdf,server,video})
 "$venv/bin/uv" pip compile --quiet --python "$venv/bin/python" --resolution lowest-direct "${extras[@]}" \
     pyproject.toml >"$venv/lowest.txt"
 "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --constraint "$venv/lowest.txt" --editable ".[dev]"

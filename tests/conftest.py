@@ -20,6 +20,7 @@ pytest.register_assert_rewrite("tests.support")
 
 SLOW_PATHS = (
     *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
+    "tests/dynamo/",
     "tests/emulated/",
     "tests/test_scripts.py",
     # These load many models each.
@@ -96,6 +97,8 @@ def pytest_runtest_makereport():
     if report.failed and servers and (server := servers.Server.latest):
         title = f"The latest server's log ({server.repository}, exit status {server.process.poll()})"
         report.sections.append((title, server.log[-6000:]))
+    if report.failed and (fleets := sys.modules.get("tests.support.fleet")):
+        report.sections.extend(("A fleet's logs", fleet.logs()) for fleet in fleets.Fleet.running)
     return report
 
 

@@ -1,6 +1,6 @@
-"""Runs other people's programs in a network namespace, from which only one port of ours can be reached.
+"""Runs other people's programs in a network namespace, which has only loopback.
 
-A Unix socket leads out of the namespace. This file is also the program that runs inside of it.
+Unix sockets lead out of the namespace, to one port of ours, or into it. This file is also the program that runs inside of it.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 _SET_INTERFACE_FLAGS = 0x8914
 _UP_AND_RUNNING = 0x41
@@ -31,7 +32,10 @@ def _copy(source, target):
 
 def _join(near, family, address):
     with near, socket.socket(family) as far:
-        far.connect(address)
+        if far.connect_ex(address):
+            return
+        if family == socket.AF_INET:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _in_background(_copy, near, far)
         _copy(far, near)
 
@@ -65,6 +69,34 @@ def run_isolated(command, port, environment, folder=None):
     return finished.stdout
 
 
+class Namespace:
+    """A network for several programs. It and they end with this process at the latest."""
+
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        command = ["unshare", "--map-root-user", "--net", sys.executable, "-I", __file__, self._folder.name]
+        self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        # The kernel kills a program when the thread that started it ends, so one thread starts them all.
+        self._starter = ThreadPoolExecutor(1)
+        assert self._keeper.stdout.readline(), "`unshare --map-root-user --net` is not allowed"
+
+    def start(self, command, **options):
+        """Start `command` inside. The process that is returned is the command's own."""
+        enter = ["nsenter", f"--target={self._keeper.pid}", "--user", "--net", "--preserve-credentials"]
+        words = [*enter, "setpriv", "--pdeathsig=KILL", *map(str, command)]
+        return self._starter.submit(subprocess.Popen, words, **options).result()
+
+    def way_in(self, port):
+        """Return the path of a new Unix socket, which leads to `port` of the loopback inside."""
+        print(port, file=self._keeper.stdin, flush=True)
+        return self._keeper.stdout.readline().strip()
+
+    def close(self):
+        self._starter.shutdown()
+        self._keeper.communicate()
+        self._folder.cleanup()
+
+
 def bring_up_loopback():
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
@@ -76,5 +108,17 @@ def _run_inside(path, port, *command):
     return subprocess.run(command, timeout=_SECONDS).returncode
 
 
+def _keep_namespace(folder):
+    """Open a way in for each port that is read, until the input ends."""
+    bring_up_loopback()
+    print("ready", flush=True)
+    for number, port in enumerate(sys.stdin):
+        path = f"{folder}/{number}"
+        listener = socket.create_server(path, family=socket.AF_UNIX)
+        _in_background(_forward, listener, socket.AF_INET, ("127.0.0.1", int(port)))
+        print(path, flush=True)
+
+
 if __name__ == "__main__":
-    sys.exit(_run_inside(*sys.argv[1:]))
+    program = _keep_namespace if len(sys.argv) == 2 else _run_inside
+    sys.exit(program(*sys.argv[1:]))
