@@ -1,6 +1,7 @@
 """Runs other people's programs in a network namespace, which has only loopback.
 
-Unix sockets lead out of the namespace, to one port of ours, or into it. This file is also the program that runs inside of it.
+Unix sockets lead out of the namespace, to one port of ours, or into it. This file is also the program that
+runs inside of it.
 """
 
 import contextlib
