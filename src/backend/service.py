@@ -17,6 +17,7 @@ from despina.backend.metric_snapshot import Snapshot
 from despina.backend.metrics import Metrics
 from despina.backend.requests import read_caller, read_query, read_request
 from despina.backend.sender import Reply, Sender
+from despina.backend.siblings import name_prefix
 from despina.backend.stub import may_unload_models
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
@@ -33,7 +34,12 @@ class Service:
 
     def __init__(self, instance: Instance, supervisor: Supervisor) -> None:
         self._instance = instance
-        self._frontend = Frontend(supervisor, joins_tokens=True)
+        self._frontend = Frontend(
+            supervisor,
+            joins_tokens=True,
+            instance_prefix=name_prefix(instance.name),
+            num_instances=instance.num_instances,
+        )
         if self._frontend.input_processor.prompts.limits.media:
             import torch  # a text model does without it
 

@@ -17,7 +17,8 @@ from pathlib import Path
 from despina.engine.system.peers import trusted_peer
 
 
-def _name_prefix(model: str) -> str:
+def name_prefix(model: str) -> str:
+    """Return how the sockets' names start for the instances of `model` in this server."""
     # Containers that share a network can have equal process ids, but never an equal namespace for them.
     namespace = os.stat("/proc/self/ns/pid").st_ino
     model_digest = hashlib.sha256(os.fsencode(model)).hexdigest()[:16]
@@ -39,7 +40,7 @@ class Siblings:
 
     def __init__(self, model: str, answer: Callable[[bytes], bytes]) -> None:
         self._answer = answer
-        self._prefix = _name_prefix(model)
+        self._prefix = name_prefix(model)
         self._own_name = f"{self._prefix}{os.getpid()}"
         self._listener = socket.create_server(f"\0{self._own_name}", family=socket.AF_UNIX)
         threading.Thread(target=self._accept, name="despina-siblings", daemon=True).start()

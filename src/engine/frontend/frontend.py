@@ -60,10 +60,18 @@ def _open_model(supervisor: Supervisor) -> tuple[PromptFamily, PromptBuilder, Re
 class Frontend:
     """The side of the engine that clients call. It prepares their requests and delivers their outputs."""
 
-    def __init__(self, supervisor: Supervisor, joins_tokens: bool = False) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        joins_tokens: bool = False,
+        *,
+        instance_prefix: str | None = None,
+        num_instances: int = 1,
+    ) -> None:
         """Finish the load that `supervisor` has begun.
 
-        With `joins_tokens`, tokens that have piled up reach a callback as one delta.
+        With `joins_tokens`, tokens that have piled up reach a callback as one delta. A model's `num_instances`
+        have one `instance_prefix`, by which they agree on who publishes block events where.
         """
         settings = supervisor.load.settings
         self.supervisor = supervisor
@@ -71,11 +79,13 @@ class Frontend:
         self.adapters = AdapterRegistry(supervisor)
         self._ids = itertools.count()
         self._events: SimpleQueue[Event] = SimpleQueue()
-        events_config = parse_kv_events(settings.kv_events_config)
-        self._block_feed = BlockFeed(self._events.put) if events_config.enable_kv_cache_events else None
-        post = self._block_feed.post if self._block_feed else self._events.put
+        self._block_feed: BlockFeed | None = None
 
         try:
+            events_config = parse_kv_events(settings.kv_events_config)
+            if events_config.enable_kv_cache_events:
+                self._block_feed = BlockFeed(self._events.put, events_config, instance_prefix, num_instances)
+            post = self._block_feed.post if self._block_feed else self._events.put
             family, prompts, recipe = _open_model(supervisor)
             self.input_processor = InputProcessor(family, settings, self.adapters.numbers, prompts)
             self.pooling = PoolingInputs(family, recipe, prompts)
@@ -84,6 +94,8 @@ class Frontend:
             self.core = supervisor.start(vocabulary, post)
         except BaseException as error:
             supervisor.close()
+            if self._block_feed:
+                self._block_feed.close()
             if isinstance(error, Exception) and not isinstance(error, DespinaError):
                 raise as_load_error(error, settings) from error
             raise

@@ -19,6 +19,7 @@ from despina.engine.request import CacheScope
 SCOPE_PARAMS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 
 _KEPT_HEAD_TOKENS = 1 << 20
+_MAX_REPORTED_SALT = 1024  # characters. Every block's event has the salt, so a longer one gives its digest
 
 
 def _digest(*texts: str) -> bytes:
@@ -31,7 +32,9 @@ def _digest(*texts: str) -> bytes:
 def scope_of(params: SamplingParams) -> CacheScope:
     """Return a request's scope. Two requests have the same user only if all three of its names agree."""
     user = _digest(params.user, params.safety_identifier, params.prompt_cache_key)
-    return CacheScope(tenant=_digest(params.cache_salt), user=user, salt=params.cache_salt)
+    tenant = _digest(params.cache_salt)
+    salt = params.cache_salt if len(params.cache_salt) <= _MAX_REPORTED_SALT else tenant.hex()
+    return CacheScope(tenant, user, salt)
 
 
 def private_key(content_hash: bytes, scope: CacheScope) -> bytes:

@@ -69,7 +69,9 @@ class MediaProcessor:
 
     def key_of(self, modality: str, data: bytes) -> bytes:
         """Return the key of a file, which also covers the options that it is processed with."""
-        options = json.dumps([modality, self._options], sort_keys=True)
+        # These thin out a video and shrink its frames, and may differ between a model's workers.
+        limits = [self._settings.max_video_frames, self._settings.max_image_pixels]
+        options = json.dumps([modality, self._options, limits], sort_keys=True)
         file_hash = hashlib.sha256(data).digest()
         content_hash = hashlib.sha256(file_hash + options.encode()).digest()
         return self._private_key(content_hash)

@@ -1,0 +1,1 @@
+"""Publishes the prefix cache's events over ZMQ, in vLLM's form."""
