@@ -4,10 +4,19 @@ import argparse
 import sys
 from importlib import metadata
 
-from despina.cli import ask, bench, install_backend, plan, serve
+from despina.cli import ask, bench, dynamo, install_backend, plan, serve
 from despina.errors import DespinaError
 
-_COMMANDS = {"serve": serve, "ask": ask, "bench": bench, "plan": plan, "install-backend": install_backend}
+_COMMANDS = {
+    "serve": serve,
+    "dynamo": dynamo,
+    "ask": ask,
+    "bench": bench,
+    "plan": plan,
+    "install-backend": install_backend,
+}
+# These take the flags that they do not declare, which must therefore not pass for abbreviations.
+_TAKE_OTHER_FLAGS = ("serve", "dynamo")
 
 
 def main() -> None:
@@ -17,13 +26,13 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__
-        # A flag that `serve` does not know is Triton's, so it must not pass for an abbreviation.
-        command = commands.add_parser(name, help=text, description=text, allow_abbrev=module is not serve)
+        may_abbreviate = name not in _TAKE_OTHER_FLAGS
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=may_abbreviate)
         module.add_arguments(command)
     arguments, other_flags = parser.parse_known_args()
     try:
-        if arguments.command == "serve":
-            serve.run(arguments, other_flags)
+        if arguments.command in _TAKE_OTHER_FLAGS:
+            _COMMANDS[arguments.command].run(arguments, other_flags)
         elif other_flags:
             parser.error(f"unrecognized arguments: {' '.join(other_flags)}")
         else:

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from despina.backend.schema import declared_tensors
 from despina.cli.model_flags import read_model_flags
@@ -72,30 +73,45 @@ def _without_auto_complete(given: set[str]) -> list[str]:
     return []
 
 
-def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
-    """Set the repository and the gateway in `arguments` from `words`, and return Triton's flags."""
-    settings, flags = read_model_flags([*words, *pop_words_after_keys(arguments)])
-    model = settings.get("model")
-    if not isinstance(model, str):
-        raise LoadError("give one model, as in `despina serve MODEL`, or --model-repository")
-    kind = "KIND_MODEL"
-    if settings.get("device") == "cpu":
-        del settings["device"]
-        kind = "KIND_CPU"
-    settings = settings_of_flags(settings)
-    port = settings.pop("port", 8000)
-    if not re.fullmatch(r"\d{1,5}", str(port)):
-        raise LoadError("--port takes one number")
+class FlaggedModel(NamedTuple):
+    """What the flags say of a model."""
+
+    settings: dict[str, Any]  # as in model.json
+    adapters: dict[str, str]  # as in multi_lora.json
+    device: str
+
+
+def settle_model(flags: dict[str, Any]) -> FlaggedModel:
+    """Take apart vLLM's `flags`, which name a model and no port."""
+    flags = dict(flags)
+    model = flags["model"]
+    device = "auto"
+    if flags.get("device") == "cpu":
+        device = flags.pop("device")
+    settings = settings_of_flags(flags)
     adapters = _adapters(settings.pop("lora_modules", []))
     if adapters:
         settings["enable_lora"] = True
     settings.setdefault("served_model_name", model)
     if os.path.exists(model):  # model.json would look beside itself first
-        model = os.path.abspath(model)
-        settings["model"] = model
+        settings["model"] = os.path.abspath(model)
     adapter_folder = settings.get("runtime_lora_dir")
     if adapter_folder and isinstance(adapter_folder, str):
         settings["runtime_lora_dir"] = os.path.abspath(adapter_folder)
+    return FlaggedModel(settings, adapters, device)
+
+
+def prepare_model(arguments: argparse.Namespace, words: list[str]) -> list[str]:
+    """Set the repository and the gateway in `arguments` from `words`, and return Triton's flags."""
+    model_flags, flags = read_model_flags([*words, *pop_words_after_keys(arguments)])
+    if not isinstance(model_flags.get("model"), str):
+        raise LoadError("give one model, as in `despina serve MODEL`, or --model-repository")
+    port = model_flags.pop("port", 8000)
+    if not re.fullmatch(r"\d{1,5}", str(port)):
+        raise LoadError("--port takes one number")
+    settings, adapters, device = settle_model(model_flags)
+    model = settings["model"]
+    kind = "KIND_CPU" if device == "cpu" else "KIND_MODEL"
     parse_settings(settings)  # so that a bad flag fails at once
     given = {flag.partition("=")[0] for flag in flags}
     config = _CONFIG % kind + declared_tensors()

@@ -60,6 +60,18 @@ def _add_flag(group: Any, flag: str, **options: Any) -> None:
     group.add_argument("--" + flag[2:].replace("-", "_"), **options | unlisted)
 
 
+def add_shutdown_timeout(group: Any) -> None:
+    """Add the flag that bounds a drain, which a Dynamo worker has too."""
+    _add_flag(
+        group,
+        "--shutdown-timeout",
+        type=_seconds,
+        default=300.0,  # vLLM's default is 0, which cuts every open request at each deploy
+        metavar="SECONDS",
+        help="how long open requests may go on after SIGTERM; 0 ends them at once (default: %(default)g)",
+    )
+
+
 def _add_general(group: Any) -> None:
     _add_flag(group, "--openai-port", type=int, metavar="N", help="serve OpenAI's API on this port")
     # As in vLLM, a later flag replaces an earlier one, so that a key that was overridden opens nothing.
@@ -102,14 +114,7 @@ def _add_general(group: Any) -> None:
         action=argparse.BooleanOptionalAction,
         help="take token ids to embed that may be OpenAI's or the model's as OpenAI's, which LangChain sends",
     )
-    _add_flag(
-        group,
-        "--shutdown-timeout",
-        type=_seconds,
-        default=300.0,  # vLLM's default is 0, which cuts every open request at each deploy
-        metavar="SECONDS",
-        help="how long open requests may go on after SIGTERM; 0 ends them at once (default: %(default)g)",
-    )
+    add_shutdown_timeout(group)
     _add_flag(group, "--root-path", metavar="PREFIX", help="also serve every route under this prefix")
 
 
