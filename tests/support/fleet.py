@@ -11,6 +11,7 @@ from subprocess import DEVNULL, STDOUT
 
 import httpx
 import psutil
+from huggingface_hub import constants, snapshot_download
 
 from tests.support.isolation import Namespace
 
@@ -31,6 +32,11 @@ _ENVIRONMENT = {
     # Otherwise each poll of the front end is a line of its log.
     "DYN_LOG": "info,dynamo_llm::http::service::service_v2=warn",
 }
+
+
+def download(model):
+    """Put a model of the hub into the cache, since a fleet cannot reach the hub."""
+    snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.safetensors", "*.txt"])
 
 
 class Member:
@@ -166,7 +172,10 @@ class Fleet:
     def add_front_end(self, *flags):
         """Start one more front end for the same workers."""
         port = next(self._ports)
-        process, log_path = self._start(f"front-end-{port}", [*FRONT_END, f"--http-port={port}", *flags], {})
+        command = [*FRONT_END, f"--http-port={port}", *flags]
+        # It copies each model's tokenizer into its home.
+        variables = {"HOME": str(self._folder), "HF_HOME": constants.HF_HOME}
+        process, log_path = self._start(f"front-end-{port}", command, variables)
         front_end = FrontEnd(process, log_path, port, self.client(port))
         self.members.append(front_end)
         return front_end
@@ -185,6 +194,9 @@ class Fleet:
         worker = self.start_worker(*arguments, **options)
         self.wait_until_ready(worker)
         return worker
+
+    def live_workers(self):
+        return [member for member in self.members if type(member) is Member and member.is_meant_to_run]
 
     def wait_until_ready(self, *workers):
         """Wait until the front end lists these workers, and a model."""
