@@ -19,6 +19,11 @@ def _core_counters(stats: Stats) -> dict[str, float]:
         "vllm:spec_decode_num_drafts_total": stats.num_drafts,
         "vllm:spec_decode_num_draft_tokens_total": stats.num_draft_tokens,
         "vllm:spec_decode_num_accepted_tokens_total": stats.num_accepted_tokens,
+        "vllm:external_prefix_cache_queries_total": stats.num_external_queries,
+        "vllm:external_prefix_cache_hits_total": stats.num_external_hits,
+        "vllm:kv_offload_store_bytes_total": stats.num_offloaded_bytes,
+        "vllm:kv_offload_load_bytes_total": stats.num_reloaded_bytes,
+        "despina:kv_load_failures_total": stats.num_failed_loads,
         "despina:encoder_cache_hits_total": stats.num_encoder_hits,
         "despina:encoder_seconds_total": stats.encoder_seconds,
     }

@@ -187,6 +187,14 @@ class RecordingRunner:
         table, size = row.tables[group], self.groups[group].block_tokens
         return [(table[position // size], position % size) for position in range(start, end)]
 
+    def read_block(self, block):
+        size = max(group.block_tokens for group in self.groups)
+        return [self.slots.get((block, offset)) for offset in range(size)]
+
+    def write_block(self, block, content):
+        for offset, value in enumerate(content):
+            self.slots[block, offset] = value
+
     def cross_slots(self, row):
         if not row.prompt.cross:
             return []

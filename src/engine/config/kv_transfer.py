@@ -1,4 +1,4 @@
-"""The settings that choose KV connectors, under vLLM's names: `kv_offloading_size` and `kv_transfer_config`."""
+"""The settings that choose KV connectors, by vLLM's names: `kv_offloading_size` and `kv_transfer_config`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from despina.engine.config.nixl_options import parse_nixl_options
 from despina.engine.config.parsing import field_types, parse_fields
 from despina.errors import LoadError
 
@@ -98,4 +99,6 @@ def parse_connectors(offloading_gib: float, transfer_config: Mapping[str, Any]) 
         host_bytes = host_bytes or own_bytes
         if not host_bytes:
             raise LoadError(f"{_SOURCE}: {_HOST} needs `cpu_bytes_to_use` in `kv_connector_extra_config`")
+    if _NIXL in configs:
+        parse_nixl_options(configs[_NIXL].kv_connector_extra_config)
     return Connectors(host_bytes, configs.get(_NIXL))

@@ -275,7 +275,7 @@ def _drop_bad_lenient_values(values: dict[str, Any]) -> None:
 
 
 def _drop_unmet_offloading(values: dict[str, Any]) -> None:
-    """A stored model.json of format version 1 may ask for offloading that cannot be had, and must still open."""
+    """A stored model.json of format version 1 must open, even if its offloading cannot be had."""
     keys = ("kv_offloading_size", "kv_offloading_backend")
     if values.keys().isdisjoint(keys):
         return

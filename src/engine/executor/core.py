@@ -154,4 +154,12 @@ class EngineCore:
             num_drafts=counts.num_drafts,
             num_draft_tokens=counts.num_draft_tokens,
             num_accepted_tokens=counts.num_accepted_tokens,
+            num_external_queries=counts.num_external_queries,
+            num_external_hits=counts.num_external_hits,
+            num_failed_loads=counts.num_failed_loads,
+            num_offloaded_bytes=counts.num_offloaded_bytes,
+            num_reloaded_bytes=counts.num_reloaded_bytes,
+            num_offers=counts.num_offers,
+            num_ended_offers=counts.num_ended_offers,
+            num_expired_offers=counts.num_expired_offers,
         )

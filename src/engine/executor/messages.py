@@ -76,6 +76,14 @@ class Stats(NamedTuple):
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_external_queries: int = 0
+    num_external_hits: int = 0
+    num_failed_loads: int = 0
+    num_offloaded_bytes: int = 0
+    num_reloaded_bytes: int = 0
+    num_offers: int = 0
+    num_ended_offers: int = 0
+    num_expired_offers: int = 0
 
 
 class Log(NamedTuple):

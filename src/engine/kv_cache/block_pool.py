@@ -1,6 +1,7 @@
 """The pool of KV blocks: allocation, reference counts and the prefix cache."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from despina.engine.kv_cache.block_log import BlockLog
 
@@ -13,6 +14,8 @@ class BlockPool:
         self.num_blocks = num_blocks
         # The KVManager notes the stored blocks, as it knows their tokens.
         self.log = BlockLog() if reports_events else None
+        # It is told of each cached block, and its hash, just before that is evicted to be handed out again.
+        self.on_reuse: Callable[[int, bytes], None] | None = None
         self.num_ever_used = 0  # blocks are first handed out in the order of their numbers
         self._ref_counts = [0] * num_blocks
         # Free blocks without a hash. A stack, so that memory already touched is reused first.
@@ -79,6 +82,12 @@ class BlockPool:
         if block is not None and block in self._evictable:
             self._evictable.move_to_end(block)
 
+    def expire(self, block_hash: bytes) -> None:
+        """Make a cached block the first to be evicted, unless it is referenced."""
+        block = self._block_by_hash[block_hash]
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
     def evict(self, block_hash: bytes) -> None:
         """Take a block out of the prefix cache, if it is there. Those that reference it keep it."""
         block = self._block_by_hash.get(block_hash)
@@ -95,6 +104,8 @@ class BlockPool:
             self.num_ever_used = max(self.num_ever_used, block + 1)
             return block
         block, _ = self._evictable.popitem(last=False)
+        if self.on_reuse:
+            self.on_reuse(block, self._hash_by_block[block])
         self._forget(block)
         return block
 

@@ -3,23 +3,58 @@
 A step's jobs start in their order, after all earlier steps and before this one. They may outlast many steps.
 """
 
+from typing import NamedTuple
+
 import msgspec
+
+from despina.engine.kv_offer import Peer
+
+
+class BlockAndSlot(NamedTuple):
+    """A block of the pool, and the slot of host memory that it goes to or comes from."""
+
+    block: int
+    slot: int
 
 
 class StoreToHost(msgspec.Struct, tag=True):
-    """Copy `blocks` to these `slots` of host memory. The step, or a later job, may overwrite the blocks."""
+    """Copy blocks to host memory, before they are overwritten."""
 
     number: int
-    blocks: list[int]
-    slots: list[int]
+    urgent: list[BlockAndSlot]  # the step, or any later job, may overwrite these blocks
+    pairs: list[BlockAndSlot]  # only a later `LoadFromHost` overwrites these, so no step waits for them
 
 
 class LoadFromHost(msgspec.Struct, tag=True):
-    """Copy `slots` of host memory to `blocks`, which nothing reads until the job has ended."""
+    """Copy slots of host memory to blocks, which nothing reads until the job has ended."""
 
     number: int
-    slots: list[int]
+    pairs: list[BlockAndSlot]
+
+
+class HoldLease(msgspec.Struct, tag=True):
+    """Let another engine read offered blocks, until it releases the `lease` or its time is up."""
+
+    number: int
+    lease: int
+
+
+class ReadFromPeer(msgspec.Struct, tag=True):
+    """Copy another engine's `peer_blocks` to `blocks`, which nothing reads until the job has ended."""
+
+    number: int
+    peers: list[Peer]
+    lease: int
+    peer_blocks: list[int]
     blocks: list[int]
 
 
-CopyJob = StoreToHost | LoadFromHost
+class ReleaseLease(msgspec.Struct, tag=True):
+    """Tell another engine that its offer is needed no longer."""
+
+    number: int
+    peers: list[Peer]
+    lease: int
+
+
+CopyJob = StoreToHost | LoadFromHost | HoldLease | ReadFromPeer | ReleaseLease

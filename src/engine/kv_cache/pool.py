@@ -211,6 +211,8 @@ class KVPool:
         # Steps that are only timed read a block for each group, and NaN there could derail a router.
         first_blocks = by_block[:, : len(layout.groups)]
         first_blocks.view(torch.uint8).zero_()
+        # For copies: [piece, block, byte]. A block has one piece, or one in each plane.
+        self.block_bytes = by_block.view(torch.uint8)[:, :num_blocks]
 
         # By group: a block's pages are `block * page_strides + page_offsets`.
         self._page_strides: list[int] = []

@@ -36,6 +36,9 @@ class RunnerConnector(ABC):
     def start(self, job: CopyJob) -> Poll:
         """Start `job` without waiting for the device, on which the step before may still run."""
 
+    def advance(self) -> None:  # noqa: B027
+        """Do a bounded part of the jobs' work. While any job is open, this follows each step's launch."""
+
     def close(self) -> None:  # noqa: B027
         """Free what would outlive the engine."""
 
@@ -60,6 +63,8 @@ class OpenJobs:
 
     def take_ended(self, is_idle: bool) -> dict[int, bool]:
         """Return whether each job has succeeded, of those that have now ended on every rank."""
+        for connector in self.connectors:
+            connector.advance()
         for number, poll in self._polls.items():
             if self._states[number] == JobState.RUNNING:
                 self._states[number] = poll()

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from despina.engine.kv_cache.copy_jobs import CopyJob
 from despina.engine.kv_cache.manager import KVManager
+from despina.engine.kv_offer import KVOffer
+from despina.engine.scheduler.counts import SchedulerCounts
 from despina.engine.scheduler.sequence import Sequence
 
 OnEnd = Callable[[bool], None]  # it is told whether the job has succeeded on every rank
@@ -38,10 +40,11 @@ class JobBook:
 class SchedulerConnector(ABC):
     """Knows blocks by their keys in the prefix cache, so it serves every kind of cache alike."""
 
-    def attach(self, kv: KVManager, jobs: JobBook) -> None:
-        """Take the scheduler's manager and its book of jobs. This comes before any other call."""
+    def attach(self, kv: KVManager, jobs: JobBook, counts: SchedulerCounts) -> None:
+        """Take the scheduler's manager, book of jobs and counts. This comes before any other call."""
         self.kv = kv
         self.jobs = jobs
+        self.counts = counts
 
     @abstractmethod
     def has(self, sequence: Sequence, key: bytes) -> bool:
@@ -54,6 +57,10 @@ class SchedulerConnector(ABC):
     @abstractmethod
     def take_jobs(self) -> list[CopyJob]:
         """Return the jobs for the step that is about to be launched."""
+
+    def offer(self, sequence: Sequence) -> KVOffer | None:
+        """Keep the blocks of the prompt that `sequence` has just computed, for another engine to read."""
+        return None
 
     def settle(self, sequence: Sequence) -> None:  # noqa: B027
         """Note that `sequence` has started to run, or has left. This may be called more than once."""

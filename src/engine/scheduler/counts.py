@@ -12,6 +12,14 @@ class SchedulerCounts:
     num_drafts: int = 0  # a draft is one request's proposals in one step
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_external_queries: int = 0  # tokens that the pool lacked at their admission, if there are connectors
+    num_external_hits: int = 0  # those of them that a connector brought
+    num_failed_loads: int = 0
+    num_offloaded_bytes: int = 0  # to host memory
+    num_reloaded_bytes: int = 0
+    num_offers: int = 0  # of a prompt's KV to another engine
+    num_ended_offers: int = 0
+    num_expired_offers: int = 0  # those of the ended that nobody released
 
     def add_draft(self, proposed: list[int], num_accepted: int, stop_token_ids: frozenset[int]) -> None:
         """Count the proposals before any stop token. Only the device's drafts have not been cut there yet."""

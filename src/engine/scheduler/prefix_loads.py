@@ -10,7 +10,9 @@ from functools import partial
 
 from despina.engine.kv_cache.copy_jobs import CopyJob
 from despina.engine.kv_cache.manager import KVManager, PrefixBlock
+from despina.engine.kv_offer import KVOffer
 from despina.engine.scheduler.connector import JobBook, SchedulerConnector
+from despina.engine.scheduler.counts import SchedulerCounts
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.waiting_queue import WaitingQueue
 
@@ -27,17 +29,22 @@ class PrefixLoads:
     """Starts the loads, and holds the requests that wait for them."""
 
     def __init__(
-        self, kv: KVManager, waiting: WaitingQueue, connectors: Iterable[SchedulerConnector]
+        self,
+        kv: KVManager,
+        waiting: WaitingQueue,
+        connectors: Iterable[SchedulerConnector],
+        counts: SchedulerCounts,
     ) -> None:
         """A block comes from the first of the `connectors` that has it. Its jobs also start first."""
         self.jobs = JobBook()
         self.connectors = list(connectors)
         self._kv = kv
         self._waiting = waiting
+        self._counts = counts
         self._waits: dict[Sequence, _Wait] = {}  # oldest first
         self._arriving: set[bytes] = set()  # the keys of all loads
         for connector in self.connectors:
-            connector.attach(kv, self.jobs)
+            connector.attach(kv, self.jobs, counts)
 
     def __len__(self) -> int:
         return len(self._waits)
@@ -47,7 +54,7 @@ class PrefixLoads:
 
     def start(self, sequence: Sequence, hashes: list[bytes], num_cached: int) -> bool:
         """Take `sequence` out of the queue, if more than `num_cached` tokens can be loaded for it."""
-        if not (self.connectors and sequence.may_load):
+        if not self.connectors or sequence.num_before_load is not None:
             return False
         kv = self._kv
         length = kv.find_prefix(sequence, hashes, is_elsewhere=partial(self._can_come, sequence))
@@ -68,7 +75,7 @@ class PrefixLoads:
         keys = {entry.key for entry in missing}
         self._waits[sequence] = _Wait(keys, held=present + acquired[first_further:])
         self._waiting.remove(sequence)
-        sequence.may_load = False
+        sequence.num_before_load = num_cached
         self._load(sequence, hashes, dict(zip(to_load, targets, strict=True)))
         return True
 
@@ -93,19 +100,44 @@ class PrefixLoads:
         if has_succeeded:
             for entry, block in targets.items():
                 self._kv.cache_loaded(sequence, hashes, entry, block)
+        else:
+            self._counts.num_failed_loads += 1
         self._kv.pool.release(list(targets.values()))
-        keys = {entry.key for entry in targets}
-        self._arriving -= keys
+        keys = [entry.key for entry in targets]
+        self._arriving.difference_update(keys)
         for other, wait in reversed(list(self._waits.items())):  # so that the oldest ends at the front
-            wait.keys -= keys
+            self._hold([key for key in keys if key in wait.keys], wait)
+            wait.keys.difference_update(keys)
             if not wait.keys:
                 self.cancel(other)
                 self._waiting.add(other, at_front=True)
+
+    def _hold(self, keys: list[bytes], wait: _Wait) -> None:
+        """Keep the blocks of those `keys` that have arrived, while the others have yet to."""
+        pool = self._kv.pool
+        blocks = [block for block in map(pool.find, keys) if block is not None]
+        wait.held += pool.acquire(0, blocks) or []
 
     def cancel(self, sequence: Sequence) -> None:
         """Stop holding `sequence`. Its loads go on."""
         wait = self._waits.pop(sequence)
         self._kv.pool.release(wait.held)
+
+    def note_admission(self, sequence: Sequence, num_cached: int) -> None:
+        """Count what the connectors have done for `sequence`, which starts after `num_cached` tokens."""
+        if not self.connectors:
+            return
+        num_local = num_cached
+        if sequence.num_before_load is not None:
+            num_local = min(num_cached, sequence.num_before_load)
+        self._counts.num_external_queries += len(sequence.token_ids) - num_local
+        self._counts.num_external_hits += num_cached - num_local
+        sequence.num_before_load = None
+        self.settle(sequence)
+
+    def offer(self, sequence: Sequence) -> KVOffer | None:
+        offers = (connector.offer(sequence) for connector in self.connectors)
+        return next(filter(None, offers), None)
 
     def settle(self, sequence: Sequence) -> None:
         for connector in self.connectors:

@@ -71,7 +71,7 @@ class Scheduler:
         self._displacement = Displacement(self._running, self.kv, limits)
         self._prefixes = SharedPrefixes(self.kv, self._waiting, limits.block_size)
         self._encoder_budget = EncoderBudget(encoder_cost)
-        self.loads = PrefixLoads(self.kv, self._waiting, connectors)
+        self.loads = PrefixLoads(self.kv, self._waiting, connectors, self.counts)
 
     @property
     def has_work(self) -> bool:
@@ -290,8 +290,7 @@ class Scheduler:
         req_index = self._free_indices.pop()
         self._waiting.start(sequence)
         self._running[req_index] = sequence
-        self.loads.settle(sequence)
-        sequence.may_load = True
+        self.loads.note_admission(sequence, num_cached)
         sequence.req_index = req_index
         sequence.first_step = self._scheduled.number
         sequence.num_scheduled = num_cached
@@ -465,7 +464,10 @@ class Scheduler:
         results = []
         for sequence in list(self._prompts):
             if sequence.has_output:
-                results.append(self._prompts.pop(sequence))
+                result = self._prompts.pop(sequence)
+                if sequence.request.offers_kv:
+                    result = result._replace(kv_offer=self.loads.offer(sequence))
+                results.append(result)
             elif not sequence.is_running:
                 del self._prompts[sequence]
         return tuple(results)

@@ -18,7 +18,7 @@ class Sequence(CachedSequence):
         "first_step",
         "is_behind",
         "max_length",
-        "may_load",
+        "num_before_load",
         "num_cached_tokens",
         "num_prompt_tokens",
         "num_scheduled",
@@ -27,6 +27,7 @@ class Sequence(CachedSequence):
         "parent_id",
         "queued_time",
         "rank",
+        "remote_kv",
         "request_id",
         "scheduled_time",
     )
@@ -44,7 +45,9 @@ class Sequence(CachedSequence):
         self.queued_time = time.monotonic()
         self.scheduled_time: float | None = None
         self.num_cached_tokens = self.num_prompt_tokens  # the fewest that any of its admissions has found
-        self.may_load = True  # a connector is asked for its prefix once for each admission
+        # The tokens that the pool had when a load began for it. It gets one load for each admission.
+        self.num_before_load: int | None = None
+        self.remote_kv = request.remote_kv  # until it is read or released
         # These three are for fairness.py.
         self.rank: float = request.priority  # a lower one goes first
         self.arrival_step = 0
