@@ -70,8 +70,8 @@ class Frontend:
     ) -> None:
         """Finish the load that `supervisor` has begun.
 
-        With `joins_tokens`, tokens that have piled up reach a callback as one delta. A model's `num_instances`
-        have one `instance_prefix`, by which they agree on who publishes block events where.
+        With `joins_tokens`, tokens that have piled up reach a callback as one delta. The `num_instances` of
+        a model have one `instance_prefix`, by which they agree on who publishes block events where.
         """
         settings = supervisor.load.settings
         self.supervisor = supervisor

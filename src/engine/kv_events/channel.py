@@ -43,7 +43,7 @@ def _refuse_if_in_use(endpoint: str) -> None:
     """Raise if someone listens at the file of an ipc `endpoint`. ZMQ would take it from them."""
     if endpoint.startswith("ipc://"):
         with sockets.socket(sockets.AF_UNIX) as probe:
-            probe.setblocking(False)
+            probe.settimeout(0)
             if probe.connect_ex(endpoint.removeprefix("ipc://")) == 0:
                 raise zmq.ZMQError(errno.EADDRINUSE)
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class HeldRank(NamedTuple):
+    """A rank that no other instance gets until it is released."""
+
     number: int
     holder: socket.socket | None = None  # None if there are no other instances to tell
 

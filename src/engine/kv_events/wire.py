@@ -11,6 +11,8 @@ from despina.engine.request import AllBlocksCleared, BlockEvent, BlockEvicted, B
 
 SaltKey = Callable[[str], str]  # turns a request's `cache_salt` into what is published for it
 
+# Dynamo ignores a salt without this, and so merges the tenants. To llm-d any text will do.
+SALT_PREFIX = "dynamo-cache-salt:"
 _MEDIUMS = {"device": "GPU", "host": "CPU"}  # routers know the fastest tier as "GPU", even on a CPU
 
 
@@ -47,7 +49,7 @@ def block_number(key: bytes) -> int:
 
 def salt_digest(salt: str) -> str:
     """Hide `salt`, since whoever knows it shares its tenant's cache."""
-    return hashlib.sha256(salt.encode()).hexdigest()
+    return SALT_PREFIX + hashlib.sha256(salt.encode()).hexdigest()
 
 
 def is_for_routers(event: BlockEvent) -> bool:
