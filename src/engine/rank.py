@@ -61,7 +61,7 @@ def follow(address: str, rank: int | None, gpu: int, model: str | None) -> NoRet
         runner, _ = load_runner(
             family, settings, device, rank_config.adapters, rank=rank, num_blocks=rank_config.num_blocks
         )
-        open_connectors(settings, runner)
+        open_connectors(family.checkpoint, settings, runner)
     _run_steps(runner, settings.step_seconds(device.type))
 
 

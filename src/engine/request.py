@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from despina.engine.config.recipe import Task
+from despina.engine.kv_offer import KVOffer
 from despina.errors import DespinaError
 
 FinishReason = Literal["stop", "length", "repetition"]
@@ -220,6 +221,8 @@ class Request:
     scope: CacheScope = CacheScope()
     reads_prefix_cache: bool = True  # if not, it computes all its blocks, and still leaves them in the cache
     priority: int = 0  # a lower one is served sooner
+    offers_kv: bool = False  # its `PromptResult` is to offer the prompt's blocks to another engine
+    remote_kv: KVOffer | None = None  # another engine's offer of this prompt's blocks
 
     @property
     def adapter_digest(self) -> bytes:
@@ -273,6 +276,7 @@ class PromptResult(NamedTuple):
     max_tokens: int = 0
     queued_time: float = 0.0
     scheduled_time: float = 0.0  # of its first admission
+    kv_offer: KVOffer | None = None
 
 
 Medium = Literal["device", "host"]

@@ -19,6 +19,7 @@ from despina.engine.inputs.logits_processors import make_logits_processors
 from despina.engine.inputs.prompt_builder import PromptBuilder
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.kv_offer import KVOffer, parse_offer
 from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import LogitsProcessors, Prompt, Request, Sampling
 from despina.engine.scheduler.limits import Ready
@@ -51,6 +52,8 @@ class InputProcessor:
         """`adapters` has the LoRA adapters' numbers by name. It changes as they load and unload."""
         self._adapters = adapters if settings.enable_lora else None
         self._takes_priority = settings.scheduling_policy == "priority"
+        nixl = settings.connectors.nixl
+        self._kv_role = nixl.kv_role if nixl else None
         self._seeds = random.Random(settings.seed)
         self.prompts = prompts
         self.defaults = GenerationDefaults(family, settings, prompts.tokenizer.eos_id)
@@ -107,6 +110,7 @@ class InputProcessor:
         tokenizer = self.prompts.tokenizer
         end_token_ids = self.defaults.end_token_ids
         ids = itertools.count(parent_id << CHILD_BITS)
+        remote_kv = self._checked_offer(raw)
         salt = b""
         if params.n > 1 and not core.limits.prefix_caching:
             # A salt of their own still lets the choices share their prompt's blocks.
@@ -147,9 +151,25 @@ class InputProcessor:
             choices = []
             for sampling in samplings:
                 choices.append(replace(request, id=next(ids), sampling=sampling))
-            # The choices have the same prompt, so only the first scores it.
-            choices[0] = replace(choices[0], num_prompt_logprobs=params.prompt_logprobs)
+            # The choices have the same prompt, so only the first scores it, or has its KV moved.
+            choices[0] = replace(
+                choices[0],
+                num_prompt_logprobs=params.prompt_logprobs,
+                offers_kv=raw.offers_kv,
+                remote_kv=remote_kv,
+            )
             yield ChildInput(choices, child.reply, child.origin)
+
+    def _checked_offer(self, raw: RawInput) -> KVOffer | None:
+        """Refuse a transfer of KV that the engine's role lacks, and return the offer to start from, if any."""
+        needed = "needs a `kv_transfer_config` with NixlConnector, whose `kv_role` is kv_both or"
+        if raw.offers_kv and self._kv_role not in ("kv_producer", "kv_both"):
+            raise InvalidRequest(f"offering a prompt's KV {needed} kv_producer")
+        if raw.remote_kv is None:
+            return None
+        if self._kv_role not in ("kv_consumer", "kv_both"):
+            raise InvalidRequest(f"reading another worker's KV {needed} kv_consumer")
+        return parse_offer(raw.remote_kv)
 
     def _max_tokens(self, child: ChildPrompt, params: SamplingParams, room: int) -> int:
         """Return the limit on a child's output. `room` is what the context leaves for it."""

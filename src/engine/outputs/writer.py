@@ -6,6 +6,7 @@ from dataclasses import replace
 from despina.engine.chat.custom_calls import CustomCalls
 from despina.engine.chat.reply_parser import ReplyParser, ReplyPlan
 from despina.engine.inputs.sampling_params import SamplingParams
+from despina.engine.kv_offer import KVOffer
 from despina.engine.outputs.output import Logprob, Output, Start, TokenLogprobs
 from despina.engine.request import FinishReason, NewToken, PromptResult, RankedToken
 from despina.engine.tokenization.coordinates import CoordinateDetokenizer
@@ -57,6 +58,7 @@ class OutputWriter:
         self._cutoff_reason: FinishReason | None = None  # of the first child request that was cut short
         self._prompt_scores: list[list[RankedToken]] = []
         self._start: Start | None = None
+        self._kv_offer: KVOffer | None = None
 
     def for_choice(self, index: int) -> "OutputWriter":
         """Copy this unused writer for choice `index`. The copies share their tables of stop strings."""
@@ -78,6 +80,7 @@ class OutputWriter:
     def add_prompt(self, result: PromptResult) -> None:
         self._num_cached_tokens = result.num_cached_tokens
         self._prompt_scores = result.logprobs
+        self._kv_offer = result.kv_offer
 
     def note_start(self, result: PromptResult) -> None:
         """Take the result of one of this choice's own child requests. A transcript has several."""
@@ -131,6 +134,8 @@ class OutputWriter:
         if starts_child and self._index == 0 and self.params.prompt_logprobs is not None:
             prompt_logprobs = decode_prompt_logprobs(self._prompt_scores, self.tokenizer)
             output = replace(output, prompt_token_ids=prompt_ids, prompt_logprobs=prompt_logprobs)
+        if finish_reason and self._kv_offer and self._index == 0:
+            output = replace(output, kv_offer=self._kv_offer.to_json_data())
         if self._parser:
             return self._parsed(output, self._parser)
         return output

@@ -74,7 +74,7 @@ def load_engine_core(
                 num_blocks=num_blocks,
                 draft=draft.layout if draft else None,
             )
-            connectors = open_connectors(settings, runner, num_instances)
+            connectors = open_connectors(family.checkpoint, settings, runner, num_instances)
             core = EngineCore(
                 scheduler=Scheduler(limits, runner.encoder_cache.cost, connectors),
                 runner=runner,
