@@ -42,6 +42,7 @@ SLOW_NAMES = (
     "test_loading_holds_no_second_copy",
     "test_no_block_leaks",
     "test_rank_0_drafts",
+    "test_real_conversations",
 )
 LONGEST_FILES = ("test_parity", "test_quantized_models")
 

@@ -15,6 +15,7 @@ _PARTS = ("serve", "attention", "limits", "tower", "stall", "experts", "quantize
 _MODULES = {name: name for name in _PARTS}
 _MODULES["latent"] = "attention_kinds"
 _MODULES["hybrid"] = "hybrid"
+_MODULES["offload"] = "offload"
 _MODULES["gguf"] = "gguf_types"
 _MODULES["retrieval"] = "retrieval"
 _MODULES |= dict.fromkeys(("qwen3_5", "gpt_oss", "gemma4"), "quantized_experts")

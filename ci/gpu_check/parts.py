@@ -22,8 +22,8 @@ GROUPS = {
     # Correctness from end to end and of each kernel, then every figure of the target table.
     "first": ("serve", "kernels", *_TARGETS),
     # These load dozens of tiny models or a very large one, compile many kernels, or wait for `generate`.
-    "rest": ("graphs", "parity", "retrieval", "hybrid", *_QUANTIZED, *_AGAINST_GENERATE),
-    "speed": (*_TARGETS, "retrieval", "hybrid", *_QUANTIZED, *_AGAINST_GENERATE),
+    "rest": ("graphs", "parity", "offload", "retrieval", "hybrid", *_QUANTIZED, *_AGAINST_GENERATE),
+    "speed": (*_TARGETS, "offload", "retrieval", "hybrid", *_QUANTIZED, *_AGAINST_GENERATE),
 }
 NAMES = GROUPS["first"] + GROUPS["rest"]
 # A part's folders of tests, and the few of them that the tiny form runs.

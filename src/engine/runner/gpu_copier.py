@@ -1,8 +1,8 @@
 """Copies blocks between a GPU's pool and pinned host memory, beside the steps.
 
-A block is one cell in each of the pool's planes, which is too small for the bus. So a kernel gathers blocks into
-a staging buffer, and each run of adjacent slots is then one copy. Several buffers take turns, so that the
-kernels and the copies overlap. Only events order the streams; the host never waits.
+A block is one cell in each of the pool's planes, and a cell is too small for the bus. So a kernel gathers
+blocks into a staging buffer, and each run of adjacent slots is then one copy. Several buffers take turns, so
+that the kernels and the copies overlap. Only events order the streams; the host never waits.
 """
 
 import math
@@ -38,9 +38,8 @@ def staging_bytes(bytes_per_block: int) -> int:
     return num_buffers * _blocks_per_buffer(bytes_per_block) * bytes_per_block
 
 
-def _pin(memory: Tensor) -> None:
+def _pin(runtime: Any, memory: Tensor) -> None:
     """Pin `memory` where it is. PyTorch's own pinned allocator would round its size up to a power of two."""
-    runtime: Any = torch.cuda.cudart()
     status = int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
     if status:
         raise LoadError(
@@ -49,10 +48,9 @@ def _pin(memory: Tensor) -> None:
         )
 
 
-def _unpin(memory: Tensor, streams: list[torch.cuda.Stream]) -> None:
+def _unpin(runtime: Any, memory: Tensor, streams: list[torch.cuda.Stream]) -> None:
     for stream in streams:
         stream.synchronize()
-    runtime: Any = torch.cuda.cudart()
     runtime.cudaHostUnregister(memory.data_ptr())
 
 
@@ -139,9 +137,10 @@ class GpuCopier:
         self._urgent = _Lane(blocks, slots, _NUM_URGENT_BUFFERS, self.blocks_per_part)
         self._queue = _Lane(blocks, slots, _NUM_QUEUE_BUFFERS, self.blocks_per_part)
         self._kernels = torch.cuda.Stream()  # the queue's
-        _pin(slots)
+        runtime = torch.cuda.cudart()
+        _pin(runtime, slots)
         self._unpin = weakref.finalize(
-            self, _unpin, slots, [self._urgent.bus, self._queue.bus, self._kernels]
+            self, _unpin, runtime, slots, [self._urgent.bus, self._queue.bus, self._kernels]
         )
 
     def store_before_step(self, pairs: list[BlockAndSlot]) -> list[Mark]:

@@ -113,7 +113,7 @@ class HostTier(SchedulerConnector):
         slots = self._reference(load.keys)
         if len(slots) < len(load.keys):
             self.slots.release(slots)
-            load.on_end(False)
+            load.on_end(False)  # noqa: FBT003
             return []
         self.counts.num_reloaded_bytes += len(slots) * self._bytes_per_block
         number = self.jobs.open(partial(self._end_load, load, slots))

@@ -30,7 +30,7 @@ from tests.support.emulated_gpu.driver import Driver, Submit, run_at_once
 from tests.support.emulated_gpu.kernel import GpuFault
 from tests.support.emulated_gpu.scratch import construct_noted_pool
 from tests.support.emulated_gpu.stream import Event, Graph, Stream
-from tests.support.emulated_gpu.tensors import Generator, GpuTensors, is_on_gpu, tensors_in
+from tests.support.emulated_gpu.tensors import Generator, GpuTensors, Runtime, is_on_gpu, tensors_in
 
 __all__ = ["GpuFault", "emulated_gpu", "emulated_kernels"]
 
@@ -96,6 +96,7 @@ def _cuda_functions(stream: Stream, capability: int, num_processors: int) -> dic
         "current_stream": stream,
         "stream": nullcontext(),
         "graph_pool_handle": None,
+        "cudart": Runtime(),
     }
     return {name: partial(_answer, value) for name, value in answers.items()} | {
         "Stream": _class_of(lambda: stream),

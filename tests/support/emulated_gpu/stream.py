@@ -22,6 +22,10 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
+def addresses_of(tensor: Tensor) -> range:
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+
+
 class Stream:
     """All of the device's streams, as one."""
 
@@ -32,6 +36,7 @@ class Stream:
         self.num_replays = 0
         self._unfinished = deque[Work]()
         self._num_finished = 0
+        self._downloads = deque[tuple[int, range]]()  # the unfinished: each one's number, and its addresses
 
     def submit(self, work: Work) -> None:
         if self.captured is None:
@@ -64,6 +69,14 @@ class Stream:
         result = target.clone()
         target.copy_(torch.full_like(_bytes_of(result), POISON).view(result.dtype).view(result.shape))
         self._unfinished.append(lambda: target.copy_(result))
+        self._downloads.append((self._num_finished + len(self._unfinished), addresses_of(target)))
+
+    def finish_downloads_to(self, source: Tensor) -> None:
+        """The device is about to read `source`, so it sees what it has copied there before."""
+        read = addresses_of(source)
+        for number, written in list(self._downloads):
+            if written.start < read.stop and read.start < written.stop:
+                self._finish(number)
 
     def record_event(self) -> "Event":
         event = Event(self)
@@ -71,6 +84,9 @@ class Stream:
         return event
 
     def wait_stream(self, other: "Stream") -> None:
+        pass
+
+    def wait_event(self, event: "Event") -> None:
         pass
 
     def synchronize(self) -> None:
@@ -96,12 +112,15 @@ class Stream:
             while self._num_finished < count:
                 self._num_finished += 1
                 self._unfinished.popleft()()
+        while self._downloads and self._downloads[0][0] <= self._num_finished:
+            self._downloads.popleft()
 
 
 class Event:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._num_copies = 0
+        self._was_queried = False
 
     def record(self) -> None:
         self._num_copies = self._stream._num_finished + len(self._stream._unfinished)
@@ -109,6 +128,13 @@ class Event:
     def synchronize(self) -> None:
         self._stream._refuse_in_capture("a wait for an event")
         self._stream._finish(self._num_copies)
+
+    def query(self) -> bool:
+        """The copies before the event end when the host looks for the second time."""
+        if self._was_queried:
+            self.synchronize()
+        self._was_queried = True
+        return self._stream._num_finished >= self._num_copies
 
 
 class Graph:

@@ -5,7 +5,7 @@ device, and a capture records the work.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -55,8 +55,23 @@ def is_on_gpu(tensor: Tensor) -> bool:
     return getattr(_storage(tensor), "place", None) == "gpu"
 
 
+class Runtime:
+    """Stands in for `torch.cuda.cudart()`. Its functions return CUDA's status."""
+
+    registered: ClassVar[dict[int, range]] = {}  # pinned in place, by the first address
+
+    def cudaHostRegister(self, address: int, num_bytes: int, flags: int) -> int:
+        self.registered[address] = range(address, address + num_bytes)
+        return 0
+
+    def cudaHostUnregister(self, address: int) -> int:
+        del self.registered[address]
+        return 0
+
+
 def _is_pinned(tensor: Tensor) -> bool:
-    return getattr(_storage(tensor), "place", None) == "pinned"
+    is_registered = any(tensor.data_ptr() in addresses for addresses in Runtime.registered.values())
+    return is_registered or getattr(_storage(tensor), "place", None) == "pinned"
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -178,6 +193,8 @@ class GpuTensors(TorchFunctionMode):
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         if not isinstance(source, Tensor) or is_on_gpu(target) == is_on_gpu(source):
             return self._run("copy_", Tensor.copy_, (target, source), {})
+        if is_on_gpu(target):
+            self._stream.finish_downloads_to(source)
         self._cross(source, target.copy_(source), non_blocking)
         return target
 
