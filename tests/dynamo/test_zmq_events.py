@@ -85,7 +85,12 @@ async def follow(endpoint, model):
 
     publisher.publish([BlockEvicted(b"plain 8", FULL)])
     await until(plain, 2)
-    publisher.publish([chain(b"plain", plain, medium="host")[-1]])
+    # The host gets a prefix's tail before its head.
+    *on_device, last = chain(b"plain", plain, medium="host")
+    publisher.publish([last])
+    for block in reversed(on_device):
+        publisher.publish([block, BlockEvicted(block.key, FULL)])
+    await until(plain, 0)
     await until(plain, 3, tier="host_pinned_blocks")
     publisher.publish([AllBlocksCleared()])
     await until(plain, 0, tier="host_pinned_blocks")

@@ -23,13 +23,13 @@ def _parents_first(blocks: dict[bytes, BlockStored]) -> list[BlockStored]:
 
 
 class Backlog:
-    """A snapshot clears all blocks and stores those that are cached. The first batches are one."""
+    """Any thread may use it. A snapshot clears all blocks, and then stores those that are cached."""
 
     def __init__(self, max_batches: int) -> None:
         """With more than `max_batches` waiting, a snapshot replaces them. 0 is no limit."""
         self._max_batches = max_batches
         self._lock = threading.Lock()
-        self._batches: list[Sequence[BlockEvent]] | None = None  # None while a snapshot is due
+        self._batches: list[Sequence[BlockEvent]] | None = []  # None while a snapshot is due
         self._cached: dict[Medium, dict[bytes, BlockStored]] = {"device": {}, "host": {}}
 
     def add(self, events: Sequence[BlockEvent]) -> None:

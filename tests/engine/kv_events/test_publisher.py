@@ -126,7 +126,7 @@ def test_a_snapshot_stands_in_for_more_than_max_queue_size(max_batches):
             backlog.add(events)
         batches = backlog.take()
         is_snapshot = bool(batches) and batches[0][0] == AllBlocksCleared()
-        assert is_snapshot == (not follower.events or 0 < max_batches < num_added)
+        assert is_snapshot == (0 < max_batches < num_added)
         for events in batches:
             follower(events)
         assert follower.blocks == truth.blocks
