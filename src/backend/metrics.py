@@ -1,16 +1,24 @@
 """An instance's metrics. They are kept as plain numbers in this process, and both ports read them here."""
 
 import uuid
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from despina.backend.metric_requests import RequestMetrics
 from despina.backend.metric_snapshot import AdapterUse, CacheConfig, Snapshot, Totals
+from despina.engine.config.settings import Settings
 from despina.engine.executor.messages import Ended, FromCore, Stats
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.request import EngineCoreOutputs
 
-if TYPE_CHECKING:  # it imports Triton's API, which exists only inside the server
-    from despina.backend.instance import Instance
+
+class ServedModel(Protocol):
+    """An instance in Triton, or a Dynamo worker."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def settings(self) -> Settings: ...
 
 
 def _core_counters(stats: Stats) -> dict[str, float]:
@@ -32,7 +40,7 @@ def _core_counters(stats: Stats) -> dict[str, float]:
 class Metrics:
     """Gathers the figures of the requests, of the frontend and of the engine core's messages."""
 
-    def __init__(self, instance: "Instance", frontend: Frontend) -> None:
+    def __init__(self, instance: ServedModel, frontend: Frontend) -> None:
         self.requests = RequestMetrics()
         self.context_length = frontend.core.context_length
         self._instance = instance

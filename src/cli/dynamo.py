@@ -5,7 +5,6 @@ import os
 
 from despina.cli.model_flags import read_model_flags
 from despina.cli.serve_model import settle_model
-from despina.engine.config.settings import parse_settings
 from despina.engine.system.lifetime import raise_open_file_limit
 from despina.errors import LoadError
 from despina.gateway.flags import add_shutdown_timeout
@@ -32,6 +31,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> None:
         from dynamo.runtime.logging import configure_dynamo_logging
 
         from despina.dynamo.flags import read_options
+        from despina.dynamo.settings import worker_settings
         from despina.dynamo.worker import serve
     except ModuleNotFoundError as error:
         raise LoadError(
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace, words: list[str]) -> None:
     model = settle_model(flags)
     options = read_options(runtime_words, arguments.disaggregation_mode, arguments.shutdown_timeout)
     values = model.settings
-    settings = parse_settings(values)
+    settings = worker_settings(values, options)
     adapters = {name: os.path.abspath(folder) for name, folder in model.adapters.items()}
 
     configure_dynamo_logging()

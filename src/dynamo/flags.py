@@ -34,6 +34,11 @@ class Options(NamedTuple):
     endpoint: str
     shutdown_seconds: float
 
+    @property
+    def has_local_indexer(self) -> bool:
+        """Whether a new router can ask the worker for its blocks. Decode workers are not chosen by theirs."""
+        return self.runtime.enable_local_indexer and self.mode != "decode"
+
     def path_of(self, endpoint: str) -> str:
         return f"{self.namespace}.{self.component}.{endpoint}"
 

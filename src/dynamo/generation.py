@@ -11,6 +11,7 @@ from typing import Any
 from dynamo.llm import HttpError
 from dynamo.llm.exceptions import EngineShutdown, InvalidArgument, Unknown
 
+from despina.backend.metrics import Metrics
 from despina.dynamo.chunks import Chunk, ChunkWriter
 from despina.dynamo.requests import read_request
 from despina.engine.frontend.frontend import Frontend
@@ -58,8 +59,9 @@ class _Courier:
 class Generation:
     """Owns the open streams. Its methods run on the event loop."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, metrics: Metrics | None) -> None:
         self.num_open = 0
+        self._metrics = metrics
         self._frontend = frontend
         self._courier = _Courier()
 
@@ -76,10 +78,15 @@ class Generation:
             self.num_open -= 1
 
     async def _serve(self, request: Mapping[str, Any], context: Any) -> AsyncGenerator[Chunk, None]:
+        if self._frontend.supervisor.is_restarting:
+            raise EngineUnavailable("the engine is restarting")
         raw_input, params = read_request(request, self._frontend)
-        writer = ChunkWriter(request, params, self._frontend.input_processor.prompts.tokenizer)
+        writer = ChunkWriter(request, params, context, self._frontend.input_processor.prompts.tokenizer)
         events: asyncio.Queue[_Event] = asyncio.Queue()
-        cancel = self._frontend.submit(raw_input, params, partial(self._courier.post, events), context.id())
+        submit = partial(self._frontend.submit, raw_input, params, request_id=context.id())
+        if self._metrics:
+            submit = partial(self._metrics.requests.track, submit, params)
+        cancel = submit(partial(self._courier.post, events))
 
         def abort(_: object) -> None:
             cancel()
@@ -95,7 +102,10 @@ class Generation:
                     return
                 if isinstance(event, DespinaError):
                     raise event
-                chunk = writer.write(event)
+                if event.prompt_logprobs:  # there may be millions, which would hold up all streams
+                    chunk = await asyncio.to_thread(writer.write, event)
+                else:
+                    chunk = writer.write(event)
                 yield chunk
         finally:
             stopped.cancel()

@@ -1,13 +1,17 @@
 """Tells Dynamo's front end of the model: its names, its limits and the files that make its prompts."""
 
 import json
-from pathlib import Path
+from typing import Any
 
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.common.utils.topology import apply_topology_config
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model, unregister_model
 
 from despina.dynamo.flags import Options
+from despina.dynamo.prompt_files import TEMPLATE_FILE, prompt_folder
+from despina.dynamo.routing import FollowedGroup
+from despina.engine.config.settings import Settings
 from despina.engine.frontend.frontend import Frontend
-from despina.errors import LoadError
+from despina.errors import LoadError, describe
 
 _ENDPOINT_TYPES = {"chat": ModelType.Chat, "completions": ModelType.Completions}
 # Each mode's type of worker, and the types that it cannot serve without.
@@ -16,6 +20,12 @@ _ROLES = {
     "prefill": (WorkerType.Prefill, [[WorkerType.Decode]]),
     "decode": (WorkerType.Decode, [[WorkerType.Prefill]]),
 }
+
+
+def served_names(settings: Settings) -> list[str]:
+    """Return the base model's name, and then its aliases."""
+    names = settings.served_model_name
+    return [names] if isinstance(names, str) else names
 
 
 def _model_type(options: Options) -> ModelType:
@@ -32,44 +42,68 @@ def _model_type(options: Options) -> ModelType:
 class ModelCard:
     """Registers the model, and each LoRA adapter as a model of its own."""
 
-    def __init__(self, frontend: Frontend, options: Options, endpoint: "object") -> None:
-        self._frontend = frontend
-        self._options = options
-        self._endpoint = endpoint
+    def __init__(self, frontend: Frontend, endpoint: Any, options: Options) -> None:
         settings = frontend.supervisor.load.settings
-        names = settings.served_model_name
-        self.names = [names] if isinstance(names, str) else names
-        self._folder = str(Path(frontend.supervisor.load.checkpoint.folder))
+        self.names = served_names(settings)
+        self._core = frontend.core
+        self._group = FollowedGroup(frontend.core.limits)
+        self._endpoint = endpoint
+        self._options = options
+        self._model_type = _model_type(options)
+        self._folder = prompt_folder(frontend)
+        self._template_path = options.runtime.custom_jinja_template
+        if settings.chat_template:
+            self._template_path = str(self._folder / TEMPLATE_FILE)
 
     async def register(self) -> None:
+        await self._register(model_name=self.names[0], model_aliases=self.names[1:])
+
+    async def register_adapter(self, name: str, number: int) -> None:
+        user_data = {"lora_adapter": True, "lora_id": number}
+        await self._register(lora_name=name, base_model_path=str(self._folder), user_data=user_data)
+
+    async def unregister_adapter(self, name: str) -> None:
+        await unregister_model(self._endpoint, lora_name=name)
+
+    async def _register(self, **identity: Any) -> None:
         worker_type, needs = _ROLES[self._options.mode]
-        await register_model(
-            ModelInput.Tokens,
-            _model_type(self._options),
-            self._endpoint,
-            self._folder,
-            self.names[0],
-            model_aliases=self.names[1:],
-            worker_type=worker_type,
-            needs=needs,
-            kv_cache_block_size=self._frontend.core.limits.block_size,
-            runtime_config=self._runtime_config(),
-            custom_template_path=self._options.runtime.custom_jinja_template,
-            ignore_weights=True,
-        )
+        try:
+            await register_model(
+                ModelInput.Tokens,
+                self._model_type,
+                self._endpoint,
+                str(self._folder),
+                worker_type=worker_type,
+                needs=needs,
+                kv_cache_block_size=self._group.summary.block_size,
+                runtime_config=self._runtime_config(),
+                custom_template_path=self._template_path,
+                max_gpu_lora_count=self._core.limits.num_adapter_slots or None,
+                ignore_weights=True,
+                **identity,
+            )
+        except Exception as error:
+            raise LoadError(f"Dynamo cannot register the model: {describe(error)}") from error
 
     def _runtime_config(self) -> ModelRuntimeConfig:
-        core = self._frontend.core
+        limits = self._core.limits
         flags = self._options.runtime
         config = ModelRuntimeConfig()
-        config.context_length = core.context_length
-        config.total_kv_blocks = core.limits.num_blocks
-        config.max_num_seqs = core.limits.max_num_reqs
-        config.max_num_batched_tokens = core.limits.token_budget
+        config.context_length = self._core.context_length
+        config.total_kv_blocks = self._group.num_blocks
+        config.max_num_seqs = limits.max_num_reqs
+        config.max_num_batched_tokens = limits.token_budget
+        config.kv_event_publishing_enabled = True
+        config.enable_local_indexer = self._options.has_local_indexer
+        config.kv_state_endpoint = flags.kv_state_endpoint
+        apply_topology_config(config)
+
         config.tool_call_parser = flags.dyn_tool_call_parser
         config.reasoning_parser = flags.dyn_reasoning_parser
         config.exclude_tools_when_tool_choice_none = flags.exclude_tools_when_tool_choice_none
         config.set_structural_tag(flags.structural_tag)
+        # The engine puts the thought ahead of any grammar.
+        config.set_engine_specific("tool_call_structural_tag_excludes_reasoning", "true")
         if flags.dyn_default_thinking_mode:
             config.set_engine_specific("default_thinking_mode", json.dumps(flags.dyn_default_thinking_mode))
         return config

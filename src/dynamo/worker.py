@@ -6,12 +6,16 @@ import signal
 from contextlib import suppress
 from typing import Any
 
+from dynamo.common.backend.health_check import build_health_check_payload, parse_health_check_payload_cli
 from dynamo.common.utils.graceful_shutdown import get_grace_period_seconds
 from dynamo.common.utils.runtime import create_runtime
 
+from despina.dynamo.adapters import AdapterEndpoints
 from despina.dynamo.flags import Options
 from despina.dynamo.generation import Generation
+from despina.dynamo.metrics import open_metrics
 from despina.dynamo.model_card import ModelCard
+from despina.dynamo.routing import RouterFeed
 from despina.engine.executor.supervisor import Supervisor
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.system.lifetime import freeze_gc
@@ -46,8 +50,10 @@ class Worker:
         self._frontend = frontend
         self._options = options
         self._endpoint = runtime.endpoint(options.path_of(options.endpoint))
-        self._card = ModelCard(frontend, options, self._endpoint)
-        self._generation = Generation(frontend)
+        self._card = ModelCard(frontend, self._endpoint, options)
+        self._feed = RouterFeed(frontend, self._endpoint, options)
+        metrics = open_metrics(frontend, self._endpoint, options, self._card.names[0])
+        self._generation = Generation(frontend, metrics)
         self._is_told_to_stop = False
 
     async def run(self) -> None:
@@ -55,21 +61,40 @@ class Worker:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
         supervisor = self._frontend.supervisor
-        serving = asyncio.ensure_future(self._endpoint.serve_endpoint(self._generation.generate))
-        await self._card.register()
-        logger.info("Serving %s at %s", self._card.names[0], self._options.path_of(self._options.endpoint))
-
-        while not (self._is_told_to_stop or supervisor.end_cause or serving.done()):
-            await asyncio.sleep(_TICK_SECONDS)
-        loss = supervisor.end_cause
-        if not serving.done():
-            await self._drain()
-        # Streams that are still open now get the error after which the front end migrates them.
-        await asyncio.to_thread(self._frontend.close)
-        self._runtime.shutdown()
+        try:
+            serving = await self._join()
+            while not (self._is_told_to_stop or supervisor.end_cause or serving.done()):
+                self._feed.report_load()
+                await asyncio.sleep(_TICK_SECONDS)
+            loss = supervisor.end_cause
+            if not serving.done():
+                await self._drain()
+        finally:
+            # Streams that are still open now get the error after which the front end migrates them.
+            await asyncio.to_thread(self._frontend.close)
+            self._feed.close()
+            self._runtime.shutdown()
         await serving
         if loss:
             raise EngineUnavailable(f"the engine has stopped for good: {loss}")
+
+    async def _join(self) -> asyncio.Future[Any]:
+        """Register the model and serve its endpoints. The result is done once they have stopped."""
+        options = self._options
+        await self._feed.start()
+        await self._card.register()
+        endpoints = []
+        if self._frontend.supervisor.load.settings.enable_lora:
+            adapters = AdapterEndpoints(self._frontend.adapters, self._card)
+            await adapters.register_first()
+            for name, handler in adapters.handlers().items():
+                endpoints.append(self._runtime.endpoint(options.path_of(name)).serve_endpoint(handler))
+
+        probe = parse_health_check_payload_cli(options.runtime.health_check_payload)
+        probe = probe or build_health_check_payload(bos_token_id=0)
+        endpoints.append(self._endpoint.serve_endpoint(self._generation.generate, health_check_payload=probe))
+        logger.info("Serving %s at %s", self._card.names[0], options.path_of(options.endpoint))
+        return asyncio.gather(*endpoints)
 
     def _stop(self) -> None:
         self._is_told_to_stop = True
@@ -89,8 +114,17 @@ async def serve(supervisor: Supervisor, options: Options) -> None:
     """Finish the load that `supervisor` has begun, and run a worker to its end."""
     runtime = _connect(options)
     frontend = Frontend(supervisor, joins_tokens=True)
-    freeze_gc()
     try:
+        prompts = frontend.input_processor.prompts
+        if prompts.transcribes or not frontend.generates:
+            raise LoadError(
+                "a Dynamo worker serves only chats and completions; use `despina serve` for this model"
+            )
+        if prompts.limits.media:
+            import torch  # a text model does without it
+
+            torch.set_num_threads(1)  # for the media processors here; the engine core needs the CPUs
+        freeze_gc()
         await Worker(runtime, frontend, options).run()
     finally:
         frontend.close()

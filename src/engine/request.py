@@ -221,6 +221,8 @@ class Request:
     scope: CacheScope = CacheScope()
     reads_prefix_cache: bool = True  # if not, it computes all its blocks, and still leaves them in the cache
     priority: int = 0  # a lower one is served sooner
+    earlier_output: Sequence[int] = ()  # another engine's start of the output. `max_tokens` counts it too
+    routing_token_ids: Sequence[int] = ()  # what a router has in place of the prompt's first tokens
     offers_kv: bool = False  # its `PromptResult` is to offer the prompt's blocks to another engine
     remote_kv: KVOffer | None = None  # another engine's offer of this prompt's blocks
 
@@ -312,6 +314,7 @@ class BlockStored(NamedTuple):
     lora_name: str | None = None
     cache_salt: str = ""  # the request's parameter, which may be a secret
     medium: Medium = "device"
+    routing_token_ids: Sequence[int] = ()  # those of the request's that fall into this block
 
 
 class BlockEvicted(NamedTuple):

@@ -126,6 +126,24 @@ class ChatRenderer:
         head, stand_in, _ = self._text_or_nothing(turns, options).partition(_STAND_IN)
         return head if stand_in else ""
 
+    def constrain(
+        self, text: str, options: ChatOptions, structural_tag: dict[str, Any] | None, may_think: bool
+    ) -> Chat:
+        """Return the grammar and the budget for the reply to a prompt of another's, which ends in `text`."""
+        thought_format = self._formats.thought_format if may_think else None
+        if may_think and thought_format is None:
+            raise InvalidRequest(
+                "the reply may think before its structured answer, but this model's chat template shows no "
+                "thought; load it with `reasoning_parser` if it writes <think>"
+            )
+        stage = self._stage(text, [], options)
+        grammar = None
+        if structural_tag or may_think:
+            grammar = ReplyGrammar(
+                thought_format, stage, options.structured_outputs, structural_tag=structural_tag
+            )
+        return Chat(text, grammar=grammar, budget=self._budget(stage, options))
+
     # The prompt.
 
     def _text_or_nothing(self, messages: list[ChatMessage], options: ChatOptions) -> str:

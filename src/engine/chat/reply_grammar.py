@@ -4,12 +4,14 @@ The frontend makes a `ReplyGrammar`, which only describes it. A grammar worker w
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from despina.engine.chat.argument_grammar import write_arguments
 from despina.engine.chat.formats import PLAIN_CALLS, THOUGHT_FORMATS, Stage, ThoughtFormat, call_format_of
 from despina.engine.chat.lax_tools import with_free_parts
+from despina.engine.chat.structural_tag import write_structural_tag
 from despina.engine.chat.tools import Function
 from despina.engine.structured_output.lark import Rules, either, quoted
 from despina.engine.structured_output.outer_grammar import ANSWER
@@ -27,10 +29,11 @@ class ReplyGrammar(msgspec.Struct, frozen=True, array_like=True):
     is_required: bool = False
     is_parallel: bool = True
     own_trigger: str = ""  # see `call_format_of`
+    structural_tag: dict[str, Any] | None = None  # it describes all that follows the thought
 
     @property
     def parameter(self) -> str:
-        return "tools"
+        return "structural_tag" if self.structural_tag else "tools"
 
     def write(self, rules: Rules) -> str:
         return _ReplyWriter(self, rules).write()
@@ -66,6 +69,11 @@ class _ReplyWriter:
         rules = self._rules
         thought = THOUGHT_FORMATS.get(reply.thought_format or "")
         self._define_free_text(thought)
+        if reply.structural_tag:
+            start = write_structural_tag(rules, reply.structural_tag)
+            if thought and reply.stage != "answer":
+                start = f"{self._thought(thought)} {start}"
+            return rules.as_grammar(start)
         text = self._text()
         if thought and thought.answer_close and not reply.answer:
             text += f" ({rules.literal(thought.answer_close)})?"

@@ -43,6 +43,7 @@ class Supervisor:
         self.end_cause: str | None = None  # set once there will be no further engine core
         self.stats = Stats()
         self.num_restarts = 0
+        self.is_restarting = False  # requests then wait for the new core to load
         self.on_message: Callable[[FromCore], None] | None = None  # sees each one first, for the metrics
         # While it is held, the core is neither replaced nor stopped. Reentrant: the GC may call `close`.
         self.lock = threading.RLock()
@@ -176,6 +177,7 @@ class Supervisor:
             change = self._read_until_change()
             if isinstance(change, Ready):
                 logger.info("The engine has restarted")
+                self.is_restarting = False
                 ready_since = time.monotonic()
                 continue
             assert isinstance(change, Ended)
@@ -211,3 +213,4 @@ class Supervisor:
         successor.send(self._vocabulary)
         self._client = successor
         self.num_restarts += 1
+        self.is_restarting = True

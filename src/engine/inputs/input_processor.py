@@ -126,7 +126,10 @@ class InputProcessor:
 
         for child in self.prompts.build(raw, params, context_length):
             self.prompts.limits.check_prompt(child.prompt, context_length)
+            child = self.prompts.relayed(child, raw.relay, params)
             room = room_after(child.prompt, core)
+            if len(raw.relay.earlier_output) >= room:
+                raise ContextOverflow("the prompt is too long: with the output so far, it leaves no room")
             grammar = _grammar(child, params)
             stop_token_ids = frozenset(params.stop_token_ids)
             # A grammar ends with an end token, so there `ignore_eos` only puts that off as long as it can.
@@ -147,6 +150,8 @@ class InputProcessor:
                 scope=scope_of(params),
                 reads_prefix_cache=not params.skip_reading_prefix_cache,
                 priority=params.priority,
+                earlier_output=raw.relay.earlier_output,
+                routing_token_ids=raw.relay.routing_token_ids,
             )
             choices = []
             for sampling in samplings:
@@ -161,7 +166,7 @@ class InputProcessor:
             yield ChildInput(choices, child.reply, child.origin)
 
     def _checked_offer(self, raw: RawInput) -> KVOffer | None:
-        """Refuse a transfer of KV that the engine's role lacks, and return the offer to start from, if any."""
+        """Return the offer to start from, if any. Refuse a transfer that the engine's role lacks."""
         needed = "needs a `kv_transfer_config` with NixlConnector, whose `kv_role` is kv_both or"
         if raw.offers_kv and self._kv_role not in ("kv_producer", "kv_both"):
             raise InvalidRequest(f"offering a prompt's KV {needed} kv_producer")

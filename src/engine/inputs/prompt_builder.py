@@ -19,6 +19,7 @@ from despina.engine.inputs.child_prompt import ChildPrompt
 from despina.engine.inputs.media_decoder import MediaDecoder, MediaReader
 from despina.engine.inputs.prompt_limits import NO_VOCABULARY, PromptLimits, check_length
 from despina.engine.inputs.raw_input import RawInput
+from despina.engine.inputs.relay import Relay
 from despina.engine.inputs.sampling_params import SamplingParams
 from despina.engine.models.family_summary import PromptFamily
 from despina.engine.request import CacheScope, Prompt
@@ -29,6 +30,7 @@ from despina.multimodal.files import is_url
 logger = logging.getLogger(__name__)
 
 _URL_IN_JSON = re.compile(rb'"\s{0,64}http', re.IGNORECASE)
+_TAIL_TOKENS = 32  # at a prompt's end, which show whether it has opened a thought
 
 
 class PromptBuilder:
@@ -87,6 +89,17 @@ class PromptBuilder:
             frames = "".join(traceback.format_tb(error.__traceback__))
             logger.error("Building a prompt failed with %s:\n%s", type(error).__name__, frames)
             raise EngineError(describe(error)) from error
+
+    def relayed(self, child: ChildPrompt, relay: Relay, params: SamplingParams) -> ChildPrompt:
+        """Return `child` with the grammar and the rule that `relay` asks for."""
+        if relay.earlier_output:
+            self.limits.check_token_ids(relay.earlier_output)
+        if not relay.shapes_reply:
+            return child
+        tail = "".join(map(self.tokenizer.token_text, child.prompt.token_ids[-_TAIL_TOKENS:]))
+        options = params.chat_options._replace(thinking_token_budget=relay.thinking_token_budget)
+        chat = self._renderer.constrain(tail, options, relay.structural_tag, relay.may_think)
+        return replace(child, rule=chat.budget, reply_grammar=chat.grammar)
 
     def is_transcription(self, raw: RawInput, params: SamplingParams) -> bool:
         """Return whether the child prompts of `raw` are the windows of a recording."""

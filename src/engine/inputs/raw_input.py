@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from despina.engine.chat.messages import Attachment
 from despina.engine.config.settings import Modality
+from despina.engine.inputs.relay import Relay
 from despina.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class RawInput:
     # These two are for the Dynamo worker alone, since an offer names a peer to connect to.
     offers_kv: bool = False  # the first choice's last output is to have a `kv_offer`
     remote_kv: Mapping[str, Any] | None = None  # another engine's `kv_offer` for the same prompt
+    relay: Relay = field(default_factory=Relay)  # from Dynamo's front end
 
     @property
     def media(self) -> dict[Modality, Sequence[bytes | str]]:

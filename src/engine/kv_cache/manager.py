@@ -383,4 +383,5 @@ class KVManager:
             media=media_in(request.prompt, start, end),
             lora_name=adapter.name if adapter else None,
             cache_salt=request.scope.salt,
+            routing_token_ids=request.routing_token_ids[start:end],
         )

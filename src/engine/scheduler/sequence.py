@@ -40,6 +40,7 @@ class Sequence(CachedSequence):
         self._stop_token_ids = request.stop_token_ids
         self._repetition_limit = request.repetition_limit
         self.num_prompt_tokens = len(self.token_ids)
+        self.token_ids += request.earlier_output
         self.max_length = self.num_prompt_tokens + request.max_tokens
         self.encoded_keys: set[bytes] = set()  # of the media items that it no longer waits for
         self.queued_time = time.monotonic()
@@ -64,7 +65,8 @@ class Sequence(CachedSequence):
 
     @property
     def has_output(self) -> bool:
-        return len(self.token_ids) > self.num_prompt_tokens
+        """Whether this engine has generated a token for it."""
+        return len(self.token_ids) > self.num_prompt_tokens + len(self.request.earlier_output)
 
     @property
     def output_ids(self) -> list[int]:

@@ -310,6 +310,7 @@ class DraftModel(Drafter):
             adapter=0,
             adapter_identity=None,
             num_prompt_logprobs=None,
+            earlier_output=(),
             cache_salt=request.cache_salt + salt,
         )
         own = Sequence(own_request, self._limits.block_size)
