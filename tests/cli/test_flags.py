@@ -48,7 +48,7 @@ def written(arguments):
     ("command", "message"),
     [
         ("m --enable-sleep-mode", "--enable-sleep-mode is not supported as given: to free the GPU, unload"),
-        ("m --kv-offloading-size 8 --enable-mfu-metrics", "(?s)--kv-offloading-size .*--enable-mfu-metrics"),
+        ("m --numa-bind --enable-mfu-metrics", "(?s)--numa-bind .*--enable-mfu-metrics"),
         ("m --uds /run/a", "--uds .*: listen on --host"),
         ("m --middleware a.b", "--middleware .*: no outside code is run"),
         ("m --no-enable-tokenizer-info-endpoint", "it is always on"),

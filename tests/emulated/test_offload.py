@@ -149,3 +149,13 @@ def test_a_prefix_from_the_host_gives_the_bits_of_one_from_the_pool(name, gpu, t
             loaded.serve([prompt])
         assert loaded.serve([first]) == from_the_pool
     assert counts.num_external_hits == counts.num_cached_tokens / 2
+
+
+@pytest.mark.usefixtures("short_loads")
+def test_the_pool_leaves_room_for_the_staging_buffers(gpu, tiny, monkeypatch):
+    monkeypatch.setattr(gpu_copier, "_BUFFER_BYTES", 1 << 20)
+    settings = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.105}
+    plain = Loaded(gpu, tiny("llama"), **settings).core.runner
+    offloading = Loaded(gpu, tiny("llama"), kv_offloading_size=0.01, **settings).core.runner
+    offloading.copy_jobs.close()
+    assert plain.pool.cells.nbytes - offloading.pool.cells.nbytes == pytest.approx(10 << 20, rel=0.02)

@@ -52,7 +52,7 @@ def served(tiny, tmp_path_factory):
     adapter = tmp_path_factory.mktemp("doll")
     adapted_oracle(tiny("llama"), adapter, 0)
     settings = SMALL | {"model": tiny("llama"), "served_model_name": [NAME, "alias"], "max_model_len": 1000}
-    settings |= {"enable_lora": True, "max_loras": 1}
+    settings |= {"enable_lora": True, "max_loras": 1, "kv_offloading_size": 0.1}
     add_model(repository, "tiny", settings, config=parameter("REPORT_CUSTOM_METRICS"))
     (repository / "tiny/1/multi_lora.json").write_text(json.dumps({"doll": str(adapter)}))
     (port,) = free_ports(1)
@@ -254,6 +254,19 @@ def test_gauges_follow_the_load_and_a_client_that_leaves_is_an_abort(served):
     assert grown("vllm:request_success_total", finished_reason="abort") > 80
     unused = after.value("vllm:lora_requests_info", running_lora_adapters="", waiting_lora_adapters="")
     assert unused > busy.value("vllm:lora_requests_info")
+
+
+def test_a_prompt_from_host_memory_is_counted(served):
+    for token_id in range(30, 40):  # they outgrow the pool
+        post(served, prompt=[token_id] * 490, max_tokens=1)
+    before = page_when(served, is_idle)
+    again = post(served, prompt=[30] * 490, max_tokens=1)
+    assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 480
+    hits = "vllm:external_prefix_cache_hits_total"
+    after = page_when(served, lambda page: page.value(hits) == before.value(hits) + 480)
+    grown = growth_since(before, after)
+    assert grown("vllm:external_prefix_cache_queries_total") >= 490
+    assert after.value("vllm:kv_offload_store_bytes_total") > grown("vllm:kv_offload_load_bytes_total") > 0
 
 
 def test_counters_outlive_an_engine_whose_requests_are_errors(served):

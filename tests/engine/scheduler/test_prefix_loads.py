@@ -64,6 +64,26 @@ def test_others_start_decode_and_end_while_one_loads(overlaps):
     assert run.scheduler.counts.num_external_hits == 20
 
 
+def test_a_request_keeps_its_place_in_line_while_it_loads():
+    run = with_first_on_the_host(replace(FOR_TWO, max_num_reqs=1), speed=0.3)
+    run.add(request_of(0, request_id=1))
+    run.add(request_of(9, request_id=2))
+    while len(run.unfinished) == 2:
+        run.step()
+    assert list(run.unfinished) == [2]
+
+
+def test_a_slot_is_not_handed_out_again_while_it_is_being_written():
+    run = LoadingRun(replace(FOR_TWO, num_blocks=11), num_slots=10, speed=0)
+    for conversation in range(3):
+        run.add(request_of(conversation))
+        run.step()
+    assert not run.unfinished and run.scheduler.counts.num_offloaded_bytes == 10
+    run.speed = 1
+    run.finish()
+    assert ask(run, 0) == 20
+
+
 def test_requests_with_one_prefix_share_one_load():
     run = with_first_on_the_host()
     for request_id in range(3):

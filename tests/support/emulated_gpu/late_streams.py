@@ -1,4 +1,4 @@
-"""Streams whose work runs late, in a random order that keeps only to their events. It is for code that copies.
+"""Streams whose work runs late, in a random order that keeps only to their events. They test copies.
 
 Use it inside `emulated_gpu()`. Only `copy_`, `index_select`, `index_copy_` and `fill_` are queued.
 """
