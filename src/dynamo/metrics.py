@@ -42,8 +42,9 @@ class _EngineCollector(Collector):
 
         for name, spec in HISTOGRAMS.items():
             distribution = totals.histograms[name]
-            edges = [*map(floatToGoString, spec.edges_for(snapshot.context_length)), "+Inf"]
-            buckets = list(zip(edges, accumulate(distribution.counts), strict=True))
+            edges = map(floatToGoString, spec.edges_for(snapshot.context_length))
+            buckets: list[tuple[str, float]] = list(zip(edges, accumulate(distribution.counts), strict=False))
+            buckets.append(("+Inf", sum(distribution.counts)))
             yield HistogramMetricFamily(name, spec.help, buckets, distribution.sum)
 
 

@@ -134,6 +134,8 @@ class _TagWriter:
                 return either([self.write(content, close), self._literal(close)])
             case _Tag(begin, content, end):
                 ends = [end] if isinstance(end, str) else end
+                if isinstance(content, _AnyText):  # it stops at whichever end comes first
+                    content = _AnyText([*content.excludes, *filter(None, ends)])
                 bodies = [self._sequence([content, _Constant(text)], close) for text in ends]
                 return self._rules.add(f"{self._literal(begin)} {either(bodies)}")
             case _Value() if node.style != "json":
