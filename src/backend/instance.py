@@ -36,6 +36,10 @@ class Instance:
 
         folder = Path(pb_utils.get_model_dir())
         self.settings = parse_settings(read_model_json(folder / "model.json"))
+        if self.settings.connectors.nixl:
+            raise LoadError(
+                "`kv_transfer_config`: NixlConnector moves KV only between the workers of `despina dynamo`"
+            )
         listing = folder / "multi_lora.json"
         starts_with_none = self.settings.runtime_lora_dir and not listing.exists()
         self.adapters = {}

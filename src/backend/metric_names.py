@@ -39,6 +39,7 @@ COUNTERS = {
     "vllm:kv_offload_store_bytes_total": "Bytes of KV copied to host memory",
     "vllm:kv_offload_load_bytes_total": "Bytes of KV copied back from host memory",
     "despina:kv_load_failures_total": "Loads of KV that failed, and whose tokens were computed instead",
+    "vllm:nixl_num_kv_expired_reqs_total": "Offers of KV that no decode worker released in time",
     "vllm:num_preemptions_total": "Times that a running request was put back in the queue",
     "vllm:spec_decode_num_drafts_total": "Times that a step checked proposals for a request",
     "vllm:spec_decode_num_draft_tokens_total": "Proposed tokens that were checked",

@@ -32,6 +32,7 @@ def _core_counters(stats: Stats) -> dict[str, float]:
         "vllm:kv_offload_store_bytes_total": stats.num_offloaded_bytes,
         "vllm:kv_offload_load_bytes_total": stats.num_reloaded_bytes,
         "despina:kv_load_failures_total": stats.num_failed_loads,
+        "vllm:nixl_num_kv_expired_reqs_total": stats.num_expired_offers,
         "despina:encoder_cache_hits_total": stats.num_encoder_hits,
         "despina:encoder_seconds_total": stats.encoder_seconds,
     }

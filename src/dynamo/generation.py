@@ -13,6 +13,7 @@ from dynamo.llm.exceptions import EngineShutdown, InvalidArgument, Unknown
 
 from despina.backend.metrics import Metrics
 from despina.dynamo.chunks import Chunk, ChunkWriter
+from despina.dynamo.disaggregation import Role
 from despina.dynamo.requests import read_request
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.outputs.output import Output
@@ -59,9 +60,10 @@ class _Courier:
 class Generation:
     """Owns the open streams. Its methods run on the event loop."""
 
-    def __init__(self, frontend: Frontend, metrics: Metrics | None) -> None:
+    def __init__(self, frontend: Frontend, metrics: Metrics | None, role: Role) -> None:
         self.num_open = 0
         self._metrics = metrics
+        self._role = role
         self._frontend = frontend
         self._courier = _Courier()
 
@@ -81,6 +83,7 @@ class Generation:
         if self._frontend.supervisor.is_restarting:
             raise EngineUnavailable("the engine is restarting")
         raw_input, params = read_request(request, self._frontend)
+        raw_input, params = self._role.prepare(request, raw_input, params)
         writer = ChunkWriter(request, params, context, self._frontend.input_processor.prompts.tokenizer)
         events: asyncio.Queue[_Event] = asyncio.Queue()
         submit = partial(self._frontend.submit, raw_input, params, request_id=context.id())
@@ -106,6 +109,6 @@ class Generation:
                     chunk = await asyncio.to_thread(writer.write, event)
                 else:
                     chunk = writer.write(event)
-                yield chunk
+                yield self._role.complete(request, event, chunk)
         finally:
             stopped.cancel()

@@ -5,9 +5,10 @@ from typing import Any
 import msgspec
 from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
 
+from despina.dynamo.disaggregation import settings_for_mode
 from despina.dynamo.flags import Options
 from despina.engine.config.kv_events import UNPUBLISHED_EVENTS
-from despina.engine.config.settings import Settings, parse_settings
+from despina.engine.config.settings import Settings
 from despina.errors import LoadError
 
 
@@ -25,7 +26,7 @@ def _pass_on_parser(options: Options, flag: str, name: Any, known: list[str]) ->
 
 def worker_settings(values: dict[str, Any], options: Options) -> Settings:
     """Check `values`, which are those of a model.json, and complete `options` from them."""
-    settings = parse_settings(values)
+    settings = settings_for_mode(values, options.mode)
     if settings.default_chat_template_kwargs:
         raise LoadError(
             "Dynamo's front end renders the chats, and has no `default_chat_template_kwargs`; "

@@ -11,6 +11,7 @@ from dynamo.common.utils.graceful_shutdown import get_grace_period_seconds
 from dynamo.common.utils.runtime import create_runtime
 
 from despina.dynamo.adapters import AdapterEndpoints
+from despina.dynamo.disaggregation import role_for
 from despina.dynamo.flags import Options
 from despina.dynamo.generation import Generation
 from despina.dynamo.metrics import open_metrics
@@ -53,7 +54,8 @@ class Worker:
         self._card = ModelCard(frontend, self._endpoint, options)
         self._feed = RouterFeed(frontend, self._endpoint, options)
         metrics = open_metrics(frontend, self._endpoint, options, self._card.names[0])
-        self._generation = Generation(frontend, metrics)
+        self._role = role_for(options.mode, frontend.supervisor)
+        self._generation = Generation(frontend, metrics, self._role)
         self._is_told_to_stop = False
 
     async def run(self) -> None:
@@ -100,13 +102,13 @@ class Worker:
         self._is_told_to_stop = True
 
     async def _drain(self) -> None:
-        """Leave the routers' lists, and wait for the open streams."""
+        """Leave the routers' lists, and wait for the open streams and for the readers of offered KV."""
         logger.info("Draining %d open requests", self._generation.num_open)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._options.shutdown_seconds):
                 await self._endpoint.unregister_endpoint_instance()
                 await asyncio.sleep(get_grace_period_seconds())  # until all routers have heard of that
-                while self._generation.num_open:
+                while self._generation.num_open or not self._role.is_quiescent():
                     await asyncio.sleep(_TICK_SECONDS)
 
 

@@ -16,9 +16,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 class NixlOptions(msgspec.Struct, frozen=True, kw_only=True):
     """docs/disaggregation.md describes each."""
 
-    backends: Annotated[list[Literal["UCX", "LIBFABRIC"]], Meta(min_length=1, max_length=1)] = msgspec.field(
-        default_factory=lambda: ["UCX"]
-    )
+    backends: tuple[Literal["UCX", "LIBFABRIC"]] = ("UCX",)
     kv_lease_duration: _Seconds = 30.0
     kv_read_timeout: _Seconds = 10.0
     engine_ttl: _Seconds = 3600.0
@@ -27,6 +25,7 @@ class NixlOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def parse_nixl_options(values: Mapping[str, Any]) -> NixlOptions:
+    """Check `values`, and refuse those that cannot be honoured."""
     options = NixlOptions(**parse_fields(values, field_types(NixlOptions), _SOURCE, LoadError))
     if not options.enforce_handshake_compat:
         raise LoadError(f"{_SOURCE}: another model's KV is never read; remove `enforce_handshake_compat`")

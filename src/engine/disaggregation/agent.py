@@ -52,6 +52,7 @@ class PoolMemory:
         """`block_bytes` is a view of the pool as uint8 [pieces, blocks, bytes]."""
         self._block_bytes = block_bytes  # which keeps the memory alive
         self._num_pieces, self.num_blocks, self._piece_bytes = block_bytes.shape
+        self.bytes_per_block = self._num_pieces * self._piece_bytes
         self.device = block_bytes.device
         self.device_index = self.device.index or 0
         self.is_on_gpu = self.device.type == "cuda"

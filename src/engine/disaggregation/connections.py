@@ -14,6 +14,10 @@ logger = logging.getLogger(__name__)
 MAX_IDLE_PEERS = 256
 
 
+class ReadError(Exception):
+    """A failure that is not one of NIXL's, and leaves the connection as it is."""
+
+
 class _Known(NamedTuple):
     name: bytes
     last_use: float
@@ -40,6 +44,8 @@ class Connections:
         self._num_users[metadata] += 1
         try:
             yield name
+        except ReadError:
+            raise
         except Exception:
             if self._num_users[metadata] == 1:
                 self._forget(metadata)

@@ -33,7 +33,8 @@ class PeerConnector(SchedulerConnector):
     def offer(self, sequence: Sequence) -> KVOffer | None:
         """Lease the longest prefix that a request with the same prompt could reuse, if there is one."""
         kv = self.kv
-        hashes = kv.reusable_hashes(sequence, sequence.num_prompt_tokens - 1)
+        num_given = len(sequence.token_ids) - 1  # it has just got its first token
+        hashes = kv.reusable_hashes(sequence, num_given - 1)  # the reader computes the last, for its logits
         prefix = kv.prefix_blocks(sequence, hashes, kv.find_prefix(sequence, hashes))
         by_key = {entry.key: entry.block for entry in prefix if entry.block is not None}
         if not (by_key and self._free_leases):

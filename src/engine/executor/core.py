@@ -1,6 +1,7 @@
 """The engine core: the scheduler and the model runner for one model on one device."""
 
 import math
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
@@ -144,6 +145,7 @@ class EngineCore:
         counts = scheduler.counts
         encoder_cache = self.runner.encoder_cache
         return Stats(
+            taken_time=time.monotonic(),
             num_running=scheduler.num_running,
             num_waiting=scheduler.num_waiting,
             kv_usage=scheduler.pool.usage,

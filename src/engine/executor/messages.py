@@ -84,6 +84,7 @@ class Stats(NamedTuple):
     num_offers: int = 0
     num_ended_offers: int = 0
     num_expired_offers: int = 0
+    taken_time: float = 0.0  # on the clock of `time.monotonic`, just before the others were read
 
 
 class Log(NamedTuple):
