@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the tests' format libraries, clients, Dynamo and llama.cpp into folders of their own, in the given virtual environment.
+# Installs the tests' format libraries, clients, Dynamo, LMCache and llama.cpp into folders of their own, in the
+# given virtual environment.
 set -euo pipefail
 venv=$1
 "$(dirname "$0")/llama_cpp.sh" "$venv"
@@ -10,6 +11,7 @@ grep -v auto-gptq "$lists/format_libraries.txt" | "${install[@]}" --target "$ven
 "${install[@]}" --target "$venv/formats" --python-version 3.11 --only-binary=:all: \
     "$(grep auto-gptq "$lists/format_libraries.txt")"
 "${install[@]}" --target "$venv/clients" --requirement "$lists/client_libraries.txt"
+"${install[@]}" --target "$venv/lmcache" --requirement "$lists/lmcache_libraries.txt"
 "${install[@]}" --target "$venv/fleet" --requirement "$lists/fleet_libraries.txt"
 # Every Python of the environment can import these.
 site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')

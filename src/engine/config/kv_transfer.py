@@ -1,6 +1,7 @@
 """The settings that choose KV connectors, by vLLM's names: `kv_offloading_size` and `kv_transfer_config`."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -13,10 +14,13 @@ from despina.errors import LoadError
 _SOURCE = "settings: `kv_transfer_config`"
 _HOST = "OffloadingConnector"
 _NIXL = "NixlConnector"
+_LMCACHE = "LMCacheConnectorV1"
 _LISTS = ("MultiConnector", "PdConnector")  # the second is Dynamo's name for the first
 _ALIASES = {"SimpleCPUOffloadConnector": _HOST}
 # vLLM's own host and NIXL connectors read none of these but `engine_id`, which only names an engine.
 _IGNORED_KEYS = ("engine_id", "kv_buffer_size", "kv_ip", "kv_parallel_size", "kv_port", "kv_rank")
+_LMCACHE_PREFIX = "lmcache."  # of LMCache's own settings, in `kv_connector_extra_config`
+NEEDS_LMCACHE = "LMCache 0.5.7.post1 is not installed whole; docs/lmcache.md has the command"
 _HOST_OPTIONS = {
     "cpu_bytes_to_use": Annotated[float, Meta(ge=1, le=2**60)],
     "eviction_policy": Literal["lru"],
@@ -35,11 +39,22 @@ class ConnectorConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_connector_extra_config: dict[str, Any] = {}
 
 
+class LMCacheConfig(NamedTuple):
+    """What a model's settings say of LMCache. Its own file and environment are read at load."""
+
+    kv_role: str
+    overrides: dict[str, Any]  # of LMCache's own settings
+    host_bytes: int  # for all ranks together, or 0 to leave it to those
+    # Only `kv_offloading_backend` asks for it. A model.json of format version 1 may have that, and must open.
+    is_optional: bool
+
+
 class Connectors(NamedTuple):
     """The connectors that a model's settings ask for."""
 
     host_bytes: int = 0  # of host memory for evicted blocks, for all ranks together
     nixl: ConnectorConfig | None = None
+    lmcache: LMCacheConfig | None = None
 
 
 def _parse_connector(values: Mapping[str, Any]) -> ConnectorConfig:
@@ -48,10 +63,10 @@ def _parse_connector(values: Mapping[str, Any]) -> ConnectorConfig:
     name = config.kv_connector
     if not name:
         raise LoadError(f"{_SOURCE}: `kv_connector` is missing")
-    if name not in (_HOST, _NIXL, *_LISTS, *_ALIASES):
+    if name not in (_HOST, _NIXL, _LMCACHE, *_LISTS, *_ALIASES):
         raise LoadError(
             f"{_SOURCE}: {name:.100} is not supported; use {_HOST} for host memory, "
-            f"{_NIXL} between workers, or {_LISTS[0]} for both"
+            f"{_NIXL} between workers, {_LMCACHE} for LMCache, or {_LISTS[0]} for several"
         )
     if config.kv_connector_module_path and name not in _LISTS:
         raise LoadError(f"{_SOURCE}: no outside code is run; remove `kv_connector_module_path`")
@@ -77,7 +92,7 @@ def _by_name(values: Mapping[str, Any]) -> dict[str, ConnectorConfig]:
     for config in configs:
         name = _ALIASES.get(config.kv_connector, config.kv_connector)
         if name in by_name or name in _LISTS:
-            raise LoadError(f"{_SOURCE}: `connectors` may have one {_HOST} and one {_NIXL}, and no more")
+            raise LoadError(f"{_SOURCE}: `connectors` may have one each of {_HOST}, {_NIXL} and {_LMCACHE}")
         by_name[name] = config
     return by_name
 
@@ -90,10 +105,34 @@ def _host_bytes(config: ConnectorConfig) -> int:
     return int(options.get("cpu_bytes_to_use", 0))
 
 
-def parse_connectors(offloading_gib: float, transfer_config: Mapping[str, Any]) -> Connectors:
+def _lmcache_config(config: ConnectorConfig | None, host_bytes: int) -> LMCacheConfig:
+    if find_spec("lmcache") is None:
+        raise LoadError(f"settings: {NEEDS_LMCACHE}")
+    if config is None:
+        return LMCacheConfig("kv_both", {}, host_bytes, is_optional=True)
+    if config.kv_buffer_device == "cuda":
+        raise LoadError(f"{_SOURCE}: {_LMCACHE} copies through host memory; remove `kv_buffer_device`")
+    overrides = {}
+    for key, value in config.kv_connector_extra_config.items():
+        if not key.startswith(_LMCACHE_PREFIX):
+            raise LoadError(
+                f"{_SOURCE}: {_LMCACHE}: unknown key `{key:.100}`; its keys start with `{_LMCACHE_PREFIX}`"
+            )
+        overrides[key.removeprefix(_LMCACHE_PREFIX)] = value
+    return LMCacheConfig(config.kv_role, overrides, host_bytes, is_optional=False)
+
+
+def parse_connectors(offloading_gib: float, backend: str, transfer_config: Mapping[str, Any]) -> Connectors:
     """Check `kv_offloading_size` and `kv_transfer_config`. As in vLLM, the first one's size counts."""
     configs = _by_name(transfer_config)
     host_bytes = int(offloading_gib * 2**30)
+    lmcache_bytes = 0
+    if backend == "lmcache":
+        lmcache_bytes = host_bytes
+        host_bytes = 0
+    lmcache = None
+    if lmcache_bytes or _LMCACHE in configs:
+        lmcache = _lmcache_config(configs.get(_LMCACHE), lmcache_bytes)
     if _HOST in configs:
         own_bytes = _host_bytes(configs[_HOST])
         host_bytes = host_bytes or own_bytes
@@ -101,4 +140,4 @@ def parse_connectors(offloading_gib: float, transfer_config: Mapping[str, Any]) 
             raise LoadError(f"{_SOURCE}: {_HOST} needs `cpu_bytes_to_use` in `kv_connector_extra_config`")
     if _NIXL in configs:
         parse_nixl_options(configs[_NIXL].kv_connector_extra_config)
-    return Connectors(host_bytes, configs.get(_NIXL))
+    return Connectors(host_bytes, configs.get(_NIXL), lmcache)

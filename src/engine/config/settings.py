@@ -98,7 +98,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     num_gpu_blocks_override: PositiveCount | None = None
     enable_prefix_caching: bool = True
     kv_offloading_size: Annotated[float, Meta(ge=0, le=1 << 30)] = 0.0  # in GiB
-    kv_offloading_backend: Literal["native"] = "native"
+    kv_offloading_backend: Literal["native", "lmcache"] = "native"
     kv_transfer_config: dict[str, Any] = {}
     kv_events_config: dict[str, Any] = {}
     enable_chunked_prefill: bool = True
@@ -161,7 +161,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def connectors(self) -> Connectors:
-        return parse_connectors(self.kv_offloading_size, self.kv_transfer_config)
+        return parse_connectors(self.kv_offloading_size, self.kv_offloading_backend, self.kv_transfer_config)
 
     def step_seconds(self, device_type: str) -> float:
         """Return how long a step may take before the engine counts as hung."""

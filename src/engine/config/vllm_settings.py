@@ -212,11 +212,6 @@ def translate_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[
         if ours.get(key) == "bitsandbytes":
             instead = "use the 16-bit checkpoint, with `quantization` int4"
             complaints.append(f"`{key}` cannot be {ours.pop(key)!r}: {instead}")
-    if ours.get("kv_offloading_backend") == "lmcache":
-        instead = "LMCache's store is not supported; use native"
-        complaints.append(
-            f"`kv_offloading_backend` cannot be {ours.pop('kv_offloading_backend')!r}: {instead}"
-        )
     _translate_values(ours)
 
     problems = [complaint for complaint in complaints if complaint]

@@ -15,7 +15,10 @@ from despina.engine.runner.model_runner import ModelRunner
 _SMALL_FILE_BYTES = 64 << 20
 _STRETCH_BYTES = 1 << 20
 _SAMPLE_BYTES = 4 << 10
-_CONFIG_FILES = ("config.json", "params.json", "hf_quant_config.json")
+_MODEL_FILES = ("config.json", "params.json", "hf_quant_config.json")
+# A media item's key covers its file, and these say what the encoder is given for that.
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_CONFIG_FILES = (*_MODEL_FILES, *_PROCESSOR_FILES)
 
 
 def _file_digest(path: Path) -> str:

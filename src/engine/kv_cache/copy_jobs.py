@@ -57,4 +57,29 @@ class ReleaseLease(msgspec.Struct, tag=True):
     lease: int
 
 
-CopyJob = StoreToHost | LoadFromHost | HoldLease | ReadFromPeer | ReleaseLease
+class AwaitLookup(msgspec.Struct, tag=True):
+    """End when rank 0 has asked LMCache for a prefix."""
+
+    number: int
+
+
+class StoreToLMCache(msgspec.Struct, tag=True):
+    """Give `blocks` to LMCache. They are copied before the step, so nothing holds them."""
+
+    number: int
+    keys: list[bytes]
+    blocks: list[int]
+
+
+class LoadFromLMCache(msgspec.Struct, tag=True):
+    """Copy LMCache's entries to `blocks`, which nothing reads until the job has ended."""
+
+    number: int
+    keys: list[bytes]
+    blocks: list[int]
+
+
+_HostJob = StoreToHost | LoadFromHost
+_PeerJob = HoldLease | ReadFromPeer | ReleaseLease
+_LMCacheJob = AwaitLookup | StoreToLMCache | LoadFromLMCache
+CopyJob = _HostJob | _PeerJob | _LMCacheJob

@@ -70,6 +70,8 @@ class KVManager:
     ) -> None:
         """`max_tokens_with_spares` gives the length up to which a request has room for further saves."""
         self.pool = pool
+        # It is told the key of each block that a step adds to the prefix cache, but of no passing save.
+        self.on_computed: Callable[[bytes], None] | None = None
         self._max_tokens_with_spares = max_tokens_with_spares
         self._groups = groups
         self._summaries = [summarize_group(index, group) for index, group in enumerate(groups)]
@@ -112,6 +114,9 @@ class KVManager:
         A block also counts if its key `is_elsewhere`, outside the pool.
         """
         return self._find_prefix_in(list(self._text_groups), sequence, hashes, is_elsewhere)
+
+    def has_whole_prefix(self, sequence: CachedSequence, hashes: list[bytes]) -> bool:
+        return self.find_prefix(sequence, hashes) == len(hashes) * self._block_size
 
     def prefix_blocks(self, sequence: CachedSequence, hashes: list[bytes], length: int) -> list[PrefixBlock]:
         """Return the blocks that `sequence` needs to start after `length` tokens, the earliest first."""
@@ -304,6 +309,9 @@ class KVManager:
                 self.pool.evict(saves.passing_keys.pop(part))
             if is_new and saves.is_passing(block_index):
                 saves.passing_keys[part] = key
+                return
+        if is_new and self.on_computed:
+            self.on_computed(key)
 
     def free(self, sequence: CachedSequence) -> None:
         """Release all blocks, so that each group's last tokens are evicted before any earlier ones."""

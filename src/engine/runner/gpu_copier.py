@@ -28,14 +28,15 @@ _MAX_OPEN_PARTS = 16  # enough to keep the bus busy for a step of 10 ms
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # a kernel moves wider ones faster
 
 
-def _blocks_per_buffer(bytes_per_block: int) -> int:
+def blocks_per_buffer(bytes_per_block: int) -> int:
+    """Return how many blocks one staging buffer holds."""
     return max(1, _BUFFER_BYTES // bytes_per_block)
 
 
 def staging_bytes(bytes_per_block: int) -> int:
     """Return the most of the GPU's memory that a `GpuCopier` takes."""
     num_buffers = _NUM_URGENT_BUFFERS + _NUM_QUEUE_BUFFERS
-    return num_buffers * _blocks_per_buffer(bytes_per_block) * bytes_per_block
+    return num_buffers * blocks_per_buffer(bytes_per_block) * bytes_per_block
 
 
 def _pin(runtime: Any, memory: Tensor) -> None:
@@ -79,14 +80,14 @@ class _Buffer:
 class _Lane:
     """Staging buffers that take turns, and the stream that copies them to and from the host."""
 
-    def __init__(self, blocks: Tensor, slots: Tensor, num_buffers: int, blocks_per_buffer: int) -> None:
+    def __init__(self, blocks: Tensor, slots: Tensor, num_buffers: int, num_rows: int) -> None:
         self.bus = torch.cuda.Stream()
         self._blocks = blocks
         self._slots = slots
         self._buffers = deque[_Buffer]()
         for _ in range(num_buffers):
-            rows = blocks.new_empty((blocks_per_buffer, *blocks.shape[1:]))
-            indices = blocks.new_empty(blocks_per_buffer, dtype=torch.int64)
+            rows = blocks.new_empty((num_rows, *blocks.shape[1:]))
+            indices = blocks.new_empty(num_rows, dtype=torch.int64)
             # The allocator may give memory that queued work still uses.
             self._buffers.append(_Buffer(rows, indices, torch.cuda.current_stream().record_event()))
 
@@ -133,7 +134,8 @@ class GpuCopier:
         word = _WORDS[math.gcd(pool.block_bytes.shape[-1], max(_WORDS))]
         blocks = pool.block_bytes.view(word).transpose(0, 1)
         slots = torch.empty((num_slots, *blocks.shape[1:]), dtype=word)
-        self.blocks_per_part = min(_blocks_per_buffer(pool.layout.bytes_per_block), len(blocks))
+        self.slots = slots
+        self.blocks_per_part = min(blocks_per_buffer(pool.layout.bytes_per_block), len(blocks))
         self._urgent = _Lane(blocks, slots, _NUM_URGENT_BUFFERS, self.blocks_per_part)
         self._queue = _Lane(blocks, slots, _NUM_QUEUE_BUFFERS, self.blocks_per_part)
         self._kernels = torch.cuda.Stream()  # the queue's

@@ -28,6 +28,7 @@ class Mark(Protocol):
 class Copier(Protocol):
     """Moves blocks on one kind of device. No method waits for a GPU."""
 
+    slots: torch.Tensor  # in host memory, one row for each
     blocks_per_part: int  # the most that `store` and `load` take
     max_open_parts: int  # that may have been started, and not have ended
 
@@ -56,7 +57,7 @@ class CpuCopier:
     def __init__(self, pool: KVPool, num_slots: int) -> None:
         self._blocks = pool.block_bytes.transpose(0, 1)
         # Left empty, so that the system backs a slot only when it is first used.
-        self._slots = torch.empty((num_slots, *self._blocks.shape[1:]), dtype=self._blocks.dtype)
+        self.slots = torch.empty((num_slots, *self._blocks.shape[1:]), dtype=self._blocks.dtype)
         self.blocks_per_part = max(1, _CPU_BYTES_PER_STEP // pool.layout.bytes_per_block)
 
     def store_before_step(self, pairs: list[BlockAndSlot]) -> list[Mark]:
@@ -64,12 +65,12 @@ class CpuCopier:
 
     def store(self, pairs: list[BlockAndSlot], after: list[Mark]) -> Mark:
         for block, slot in pairs:
-            self._slots[slot].copy_(self._blocks[block])
+            self.slots[slot].copy_(self._blocks[block])
         return _Passed()
 
     def load(self, pairs: list[BlockAndSlot], after: list[Mark]) -> Mark:
         for block, slot in pairs:
-            self._blocks[block].copy_(self._slots[slot])
+            self._blocks[block].copy_(self.slots[slot])
         return _Passed()
 
     def close(self) -> None:

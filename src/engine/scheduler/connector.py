@@ -46,6 +46,10 @@ class SchedulerConnector(ABC):
         self.jobs = jobs
         self.counts = counts
 
+    def look_up(self, sequence: Sequence, hashes: list[bytes], on_end: OnEnd) -> bool:
+        """Open a job that finds out what `has` must know for `sequence`. Return False if it needs none."""
+        return False
+
     @abstractmethod
     def has(self, sequence: Sequence, key: bytes) -> bool:
         """Say whether `load` could bring `sequence` the block with this `key`."""

@@ -4,6 +4,7 @@ The request leaves the queue meanwhile. It then comes back at the front, and is 
 after a load that has failed, it finds a shorter prefix and computes the rest.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,8 @@ from despina.engine.scheduler.connector import JobBook, SchedulerConnector
 from despina.engine.scheduler.counts import SchedulerCounts
 from despina.engine.scheduler.sequence import Sequence
 from despina.engine.scheduler.waiting_queue import WaitingQueue
+
+_LOOKUP = b"lookup"  # what a wait has in place of keys, while a connector finds out which it has
 
 
 @dataclass
@@ -42,6 +45,8 @@ class PrefixLoads:
         self._waiting = waiting
         self._counts = counts
         self._waits: dict[Sequence, _Wait] = {}  # oldest first
+        self._looked_up: set[Sequence] = set()  # those whose lookups have ended in this step
+        self._returned = OrderedDict[Sequence, None]()  # those that are back in the queue, in its order
         self._arriving: set[bytes] = set()  # the keys of all loads
         for connector in self.connectors:
             connector.attach(kv, self.jobs, counts)
@@ -56,6 +61,8 @@ class PrefixLoads:
         """Take `sequence` out of the queue, if more than `num_cached` tokens can be loaded for it."""
         if not self.connectors or sequence.num_before_load is not None:
             return False
+        if self._look_up(sequence, hashes):
+            return True
         kv = self._kv
         length = kv.find_prefix(sequence, hashes, is_elsewhere=partial(self._can_come, sequence))
         if length <= num_cached:
@@ -74,10 +81,43 @@ class PrefixLoads:
         targets = acquired[len(present) : first_further]
         keys = {entry.key for entry in missing}
         self._waits[sequence] = _Wait(keys, held=present + acquired[first_further:])
-        self._waiting.remove(sequence)
+        self._take_out(sequence)
         sequence.num_before_load = num_cached
         self._load(sequence, hashes, dict(zip(to_load, targets, strict=True)))
         return True
+
+    def _take_out(self, sequence: Sequence) -> None:
+        self._waiting.remove(sequence)
+        self._returned.pop(sequence, None)
+
+    def _look_up(self, sequence: Sequence, hashes: list[bytes]) -> bool:
+        """Take `sequence` out of the queue, if a connector must first ask a store what it has."""
+        on_end = partial(self._end_lookup, sequence)
+        if not any(connector.look_up(sequence, hashes, on_end) for connector in self.connectors):
+            return False
+        self._waits[sequence] = _Wait({_LOOKUP})
+        self._take_out(sequence)
+        return True
+
+    def _end_lookup(self, sequence: Sequence, has_succeeded: bool) -> None:
+        self._looked_up.add(sequence)
+
+    def requeue_looked_up(self) -> None:
+        """Queue those whose lookups have ended, in their order, behind all that have come back before.
+
+        Ahead of those, their loads would evict what has just been loaded.
+        """
+        if not self._looked_up:
+            return
+        ready = [sequence for sequence in self._waits if sequence in self._looked_up]
+        self._looked_up.clear()
+        for sequence in self._returned:
+            self._waiting.remove(sequence)
+        for sequence in ready:
+            self.cancel(sequence)
+            self._returned[sequence] = None
+        for sequence in reversed(self._returned):
+            self._waiting.add(sequence, at_front=True)
 
     def _can_come(self, sequence: Sequence, key: bytes) -> bool:
         return key in self._arriving or any(connector.has(sequence, key) for connector in self.connectors)
@@ -111,6 +151,8 @@ class PrefixLoads:
             if not wait.keys:
                 self.cancel(other)
                 self._waiting.add(other, at_front=True)
+                self._returned[other] = None
+                self._returned.move_to_end(other, last=False)
 
     def _hold(self, keys: list[bytes], wait: _Wait) -> None:
         """Keep the blocks of those `keys` that have arrived, while the others have yet to."""
@@ -140,6 +182,7 @@ class PrefixLoads:
         return next(filter(None, offers), None)
 
     def settle(self, sequence: Sequence) -> None:
+        self._returned.pop(sequence, None)
         for connector in self.connectors:
             connector.settle(sequence)
 

@@ -354,6 +354,7 @@ class Scheduler:
         """Take in whether each of these copy jobs has succeeded, by its number."""
         for number, has_succeeded in ended.items():
             self.loads.jobs.close(number, has_succeeded)
+        self.loads.requeue_looked_up()
 
     def update(self, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> EngineCoreOutputs:
         """Take in the `result` of the step `scheduled`, and return what the frontend needs of it."""

@@ -23,4 +23,9 @@ def open_connectors(
         from despina.engine.startup.peer_connector import open_peer_connector
 
         connectors.append(open_peer_connector(nixl, checkpoint, settings, runner))
+    lmcache = settings.connectors.lmcache
+    if lmcache:
+        from despina.engine.startup.lmcache_connector import open_lmcache_connector
+
+        connectors += open_lmcache_connector(lmcache, checkpoint, settings, runner, num_instances)
     return connectors

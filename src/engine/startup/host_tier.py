@@ -28,7 +28,7 @@ def open_host_tier(settings: Settings, runner: ModelRunner, num_instances: int) 
         return []
     num_ranks = settings.tensor_parallel_size
     num_wanted = settings.connectors.host_bytes // num_ranks // layout.bytes_per_block
-    num_slots = min(num_wanted, _room(settings, runner, num_instances) // layout.bytes_per_block)
+    num_slots = min(num_wanted, host_room(settings, runner, num_instances) // layout.bytes_per_block)
     if num_ranks > 1:
         num_slots = all_reduce_min(num_slots)
     bytes_per_block = layout.bytes_per_block * num_ranks
@@ -47,7 +47,7 @@ def open_host_tier(settings: Settings, runner: ModelRunner, num_instances: int) 
     return [HostTier(num_slots, bytes_per_block)]
 
 
-def _room(settings: Settings, runner: ModelRunner, num_instances: int) -> int:
+def host_room(settings: Settings, runner: ModelRunner, num_instances: int) -> int:
     """Return the bytes of host memory that this rank may take."""
     num_local_ranks = settings.tensor_parallel_size // settings.nnodes
     room = int(_MAX_SHARE * free_host_bytes()) // num_local_ranks

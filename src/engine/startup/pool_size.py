@@ -92,10 +92,11 @@ def size_pool(
         share = gpu_share(settings.gpu_memory_utilization, claims.num_instances)
         has_encoder = model.encoder is not None
         pool_bytes = profile.pool_bytes(share, has_encoder)
-        if settings.connectors.host_bytes:
+        num_copiers = bool(settings.connectors.host_bytes) + bool(settings.connectors.lmcache)
+        if num_copiers:
             from despina.engine.runner.gpu_copier import staging_bytes
 
-            pool_bytes -= staging_bytes(layout.bytes_per_block)
+            pool_bytes -= num_copiers * staging_bytes(layout.bytes_per_block)
         headroom = profile.headroom(has_encoder)
         logger.info("GPU memory: %s", profile.summary())
         remedy = (

@@ -187,7 +187,8 @@ def test_vllms_ways_to_ask_for_connectors(settings, host_bytes, has_nixl):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"kv_connector": "LMCacheConnectorV1"}, "LMCacheConnectorV1 is not supported"),
+        ({"kv_connector": "LMCacheConnectorV1"}, "docs/lmcache.md has the command"),
+        ({"kv_connector": "LMCacheMPConnector"}, "LMCacheMPConnector is not supported"),
         ({"kv_connector": "DynamoConnector", "kv_connector_module_path": "kvbm"}, "DynamoConnector is not"),
         ({"kv_role": "kv_both"}, "`kv_connector` is missing"),
         ({"kv_connector": "OffloadingConnector"}, "needs `cpu_bytes_to_use`"),
@@ -209,7 +210,7 @@ def test_a_connector_that_cannot_be_had_is_refused(config, cause):
     ("settings", "cause"),
     [
         ({"kv_offloading_size": 4, "enable_prefix_caching": False}, "needs `enable_prefix_caching`"),
-        ({"kv_offloading_size": 4, "kv_offloading_backend": "lmcache"}, "LMCache's store"),
+        ({"kv_offloading_size": 4, "kv_offloading_backend": "lmcache"}, "is not installed"),
         ({"kv_offloading_size": -1}, "`kv_offloading_size` cannot be"),
     ],
 )

@@ -1,0 +1,70 @@
+"""The settings that ask for LMCache. The tests that import it run in a namespace that has only loopback."""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+
+import pytest
+
+from despina import LoadError
+from despina.engine.config.settings import parse_settings
+from tests.support.isolation import Namespace
+
+LIBRARIES = Path(sys.prefix) / "lmcache"
+LMCACHE = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+
+
+def connectors(**settings):
+    return parse_settings({"model": "m", **settings}).connectors
+
+
+@pytest.fixture
+def is_installed(monkeypatch):
+    monkeypatch.syspath_prepend(LIBRARIES)
+
+
+@pytest.mark.usefixtures("is_installed")
+def test_vllms_ways_to_ask_for_lmcache():
+    as_backend = connectors(kv_offloading_backend="lmcache", kv_offloading_size=2)
+    assert (as_backend.host_bytes, as_backend.lmcache.host_bytes) == (0, 2 << 30)
+    assert not any(connectors(kv_offloading_backend="lmcache"))
+    both = {"kv_connector": "PdConnector", "kv_connector_extra_config": {"connectors": [LMCACHE, NIXL]}}
+    assert all(connectors(kv_transfer_config=both, kv_offloading_size=2))
+    assert "lmcache" not in sys.modules
+
+
+@pytest.mark.usefixtures("is_installed")
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"kv_connector_extra_config": {"use_native": True}}, "unknown key `use_native`"),
+        ({"kv_buffer_device": "cuda"}, "remove `kv_buffer_device`"),
+    ],
+)
+def test_what_the_connector_cannot_do_is_refused(config, cause):
+    with pytest.raises(LoadError, match=cause):
+        connectors(kv_transfer_config=LMCACHE | config)
+
+
+def test_engines_with_the_real_lmcache(request, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/inside",
+    ]
+    command.append(Path(__file__).with_name("inside_lmcache.py"))
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("LMCACHE_")}
+    environment |= {"PYTHONPATH": str(LIBRARIES), "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    with closing(Namespace()) as namespace:
+        process = namespace.start(
+            command, cwd=request.config.rootpath, env=environment, stdout=PIPE, stderr=STDOUT
+        )
+        output, _ = process.communicate()
+    assert process.returncode == 0, output.decode(errors="replace")[-20_000:]
