@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import signal
+import sys
 
 from despina.cli.model_flags import read_model_flags
 from despina.cli.serve_model import settle_model
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace, words: list[str]) -> None:
 
     configure_dynamo_logging()
     raise_open_file_limit()
+    # There is nothing to drain during the load. A container's first process would ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     supervisor = Supervisor(MPClient())
     try:
         supervisor.begin(settings, model.device, adapters, num_instances=1, for_server=True)

@@ -59,7 +59,7 @@ _SECTIONS = {
 _KNOWN = {path: {*section.read.split(), *section.elsewhere.split()} for path, section in _SECTIONS.items()}
 
 
-def is_set(value: Any) -> bool:
+def _is_set(value: Any) -> bool:
     """Return whether `value` asks for anything. A zero does."""
     return value is not False and value not in (None, "", [], {})
 
@@ -79,7 +79,7 @@ def refuse_unknown_fields(request: Mapping[str, Any]) -> None:
     unknown = []
     for path, known in _KNOWN.items():
         for name, value in section_of(request, path).items():
-            if name not in known and is_set(value):
+            if name not in known and _is_set(value):
                 unknown.append(f"{path}.{name}".lstrip("."))
     if unknown:
         names = ", ".join(f"`{name}`" for name in unknown)

@@ -1,6 +1,7 @@
 """Tells Dynamo's front end of the model: its names, its limits and the files that make its prompts."""
 
 import json
+import logging
 from typing import Any
 
 from dynamo.common.utils.topology import apply_topology_config
@@ -12,6 +13,8 @@ from despina.dynamo.routing import FollowedGroup
 from despina.engine.config.settings import Settings
 from despina.engine.frontend.frontend import Frontend
 from despina.errors import LoadError, describe
+
+logger = logging.getLogger(__name__)
 
 _ENDPOINT_TYPES = {"chat": ModelType.Chat, "completions": ModelType.Completions}
 # Each mode's type of worker, and the types that it cannot serve without.
@@ -28,14 +31,21 @@ def served_names(settings: Settings) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _model_type(options: Options) -> ModelType:
+def _model_type(options: Options, has_template: bool) -> ModelType:
     if options.mode == "prefill":
         return ModelType.Prefill
+    names = {name.strip() for name in options.runtime.endpoint_types.split(",")}
+    if not names <= _ENDPOINT_TYPES.keys():
+        raise LoadError(f"--endpoint-types takes chat and completions, not {options.runtime.endpoint_types}")
+    if "chat" in names and not has_template:
+        lack = "the model has no chat template for Dynamo's front end; give one with --chat-template"
+        if "completions" not in names:
+            raise LoadError(lack)
+        logger.warning("Only completions are served, since %s", lack)
+        names.remove("chat")
     model_type = ModelType.Empty
-    for name in options.runtime.endpoint_types.split(","):
-        if name.strip() not in _ENDPOINT_TYPES:
-            raise LoadError(f"--endpoint-types takes chat and completions, not {name!r}")
-        model_type |= _ENDPOINT_TYPES[name.strip()]
+    for name in names:
+        model_type |= _ENDPOINT_TYPES[name]
     return model_type
 
 
@@ -49,11 +59,12 @@ class ModelCard:
         self._group = FollowedGroup(frontend.core.limits)
         self._endpoint = endpoint
         self._options = options
-        self._model_type = _model_type(options)
         self._folder = prompt_folder(frontend)
         self._template_path = options.runtime.custom_jinja_template
         if settings.chat_template:
             self._template_path = str(self._folder / TEMPLATE_FILE)
+        has_template = bool(self._template_path or frontend.input_processor.prompts.template.source_text)
+        self._model_type = _model_type(options, has_template)
 
     async def register(self) -> None:
         await self._register(model_name=self.names[0], model_aliases=self.names[1:])

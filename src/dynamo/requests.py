@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from despina.dynamo.fields import is_set, refuse_unknown_fields, section_of
+from despina.dynamo.fields import refuse_unknown_fields, section_of
 from despina.dynamo.migration import prompt_length_of
 from despina.dynamo.model_card import served_names
 from despina.engine.frontend.frontend import Frontend
@@ -81,7 +81,7 @@ def _refuse_unmet_values(request: Request) -> None:
 
 
 def _read_params(request: Request, frontend: Frontend, num_earlier: int) -> SamplingParams:
-    values = {}
+    values: dict[str, Any] = {}
     for path, names in _SAME_NAMES.items():
         section = section_of(request, path)
         values |= {name: section[name] for name in names.split() if section.get(name) is not None}
@@ -126,7 +126,7 @@ def _lengths(request: Request, frontend: Frontend, num_earlier: int) -> dict[str
 def _input_with_media(request: Request, prompt_ids: list[int], relay: Relay) -> RawInput:
     """Start from the rendered text, as the engine's own chats do. Each family tokenises it in its own way."""
     text = section_of(request, "extra_args").get("formatted_prompt")
-    if not is_set(text):
+    if not text:
         raise InvalidRequest("`multi_modal_data` needs `extra_args.formatted_prompt`, the rendered chat")
     # For some families the router expands the placeholders itself, and then pads the result to whole blocks.
     routing = section_of(request, "mm_routing_info")

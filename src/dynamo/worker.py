@@ -106,7 +106,10 @@ class Worker:
         logger.info("Draining %d open requests", self._generation.num_open)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._options.shutdown_seconds):
-                await self._endpoint.unregister_endpoint_instance()
+                try:
+                    await self._endpoint.unregister_endpoint_instance()
+                except Exception as error:  # the open streams do not depend on discovery
+                    logger.warning("The worker cannot leave Dynamo's list: %s", describe(error))
                 await asyncio.sleep(get_grace_period_seconds())  # until all routers have heard of that
                 while self._generation.num_open or not self._role.is_quiescent():
                     await asyncio.sleep(_TICK_SECONDS)

@@ -1,7 +1,6 @@
 """Tiny workers behind the real front end, with the library's `Engine` as the oracle."""
 
 import base64
-import itertools
 import json
 import re
 from contextlib import closing, suppress
@@ -460,7 +459,7 @@ def test_another_router_hears_of_the_load(fleet):
 
     def is_turned_away_during_a_stream():
         with closing(long_stream(fleet)) as stream:
-            return any(ask().status_code in (503, 529) for _ in itertools.islice(stream, 0, None, 200))
+            return any(ask().status_code in (503, 529) for _ in stream)
 
     fleet.wait_for(lambda: "text" in front_end.models() and ask().is_success)
     fleet.wait_for(is_turned_away_during_a_stream)
