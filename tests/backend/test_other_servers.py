@@ -51,6 +51,8 @@ def test_instances_know_their_gpu_and_how_many_share_it(triton):
         triton.instance(tensor_parallel_size=2)
     with pytest.raises(LoadError, match=r"cannot read .*multi_lora\.json"):
         triton.instance(enable_lora=True)
+    with pytest.raises(LoadError, match="only between the workers of `despina dynamo`"):
+        triton.instance(kv_transfer_config={"kv_connector": "NixlConnector"})
 
 
 def test_without_histograms_the_counters_go_on(triton, caplog):
