@@ -75,8 +75,7 @@ def engine(folder):
 def fleet(tmp_path_factory, folder, vision_folder, tiny):
     """Two workers of the model `text`, one of `vision`, and one with only a window and little room."""
     variables = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0", "DYN_LORA_ENABLED": "true"}
-    home = tmp_path_factory.mktemp("fleet")
-    with Fleet(home, XDG_CACHE_HOME=str(home), **variables) as fleet:
+    with Fleet(tmp_path_factory.mktemp("fleet"), **variables) as fleet:
         adapters = (f"--runtime-lora-dir={folder}", f"--lora-modules=first={folder}/first")
         fleet.text_workers = [
             fleet.start_worker(
