@@ -14,7 +14,8 @@ COPY src /tmp/despina/src
 RUN numpy=$(python3 -c 'import numpy; print(numpy.__version__.split(".")[0])') \
     && sed --in-place "s/^numpy==.*/numpy==${numpy}.*/" /tmp/despina/constraints.txt \
     && pip install --no-cache-dir --constraint /tmp/despina/constraints.txt \
-        "/tmp/despina[audio,heic,mistral,openai,pdf,video]" \
+        "/tmp/despina[audio,dynamo,heic,kv-events,mistral,nixl,openai,pdf,video]" \
+    && pip install --no-cache-dir --constraint /tmp/despina/constraints.txt --no-deps ai-dynamo \
     && rm -r /tmp/despina \
     && despina install-backend \
     && despina install-backend --name vllm

@@ -20,4 +20,8 @@ if [[ $extras == dev ]]; then ci/test_libraries.sh .venv; fi &
 # Python compiles what it imports. Compiling all of torch beforehand takes longer.
 .venv/bin/pip install --no-compile --constraint constraints.txt --editable ".[$extras]"
 wait $!
+# pyproject.toml says why the extra cannot name it.
+if [[ ,$extras, == *,dynamo,* ]]; then
+    .venv/bin/pip install --no-compile --constraint constraints.txt --no-deps ai-dynamo
+fi
 touch "$stamp"

@@ -7,7 +7,8 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
 ci/setup.sh dev
 # The tests of transcription make their speech with espeak-ng. FFmpeg and Poppler are the oracles for video and PDFs.
-packages=(espeak-ng ffmpeg fonts-liberation fonts-wqy-microhei poppler-data poppler-utils)
+# samples/dynamo.sh needs iproute2.
+packages=(espeak-ng ffmpeg fonts-liberation fonts-wqy-microhei iproute2 poppler-data poppler-utils)
 install_packages() {
     if [[ ${1:-} == --quick ]]; then return; fi
     if dpkg --status "${packages[@]}" &>/dev/null; then return; fi

@@ -126,6 +126,8 @@ class Fleet:
         self._folder = Path(folder)
         self._environment = os.environ | _ENVIRONMENT | {"DYN_FILE_KV": f"{folder}/discovery"} | variables
         self._namespace = Namespace()
+        # A worker that is killed leaves its sockets there. Their paths must be short.
+        self._environment["TMPDIR"] = self._namespace.folder.name
         self._ports = itertools.count(8000)
         self._clients = []
         self.members = []

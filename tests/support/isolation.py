@@ -74,8 +74,8 @@ class Namespace:
     """A network for several programs. It and they end with this process at the latest."""
 
     def __init__(self):
-        self._folder = tempfile.TemporaryDirectory()
-        command = ["unshare", "--map-root-user", "--net", sys.executable, "-I", __file__, self._folder.name]
+        self.folder = tempfile.TemporaryDirectory()
+        command = ["unshare", "--map-root-user", "--net", sys.executable, "-I", __file__, self.folder.name]
         self._keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         # The kernel kills a program when the thread that started it ends, so one thread starts them all.
         self._starter = ThreadPoolExecutor(1)
@@ -95,7 +95,7 @@ class Namespace:
     def close(self):
         self._starter.shutdown()
         self._keeper.communicate()
-        self._folder.cleanup()
+        self.folder.cleanup()
 
 
 def bring_up_loopback():
