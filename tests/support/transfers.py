@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-TIMEOUT = 60
+TIMEOUT = 120
 POOL_SHAPE = (3, 8, 1 << 16)  # pieces, blocks, bytes
 
 

@@ -1,8 +1,8 @@
 """One rank's halves of the connector, against real NIXL agents. test_transfers.py runs these."""
 
 import sys
+import threading
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from subprocess import PIPE
 
 import msgspec
@@ -178,9 +178,15 @@ def test_a_peer_that_dies_in_a_read_fails_only_its_own_reads(other_process, open
     monkeypatch.setattr(reader_module, "_PART_BYTES", 1)
     assert read(reader, peer) == JobState.SUCCEEDED
 
-    before_the_next_blocks(monkeypatch, partial(hang, process))
+    has_hung = threading.Event()
+
+    def hang_and_tell():
+        hang(process)
+        has_hung.set()
+
+    before_the_next_blocks(monkeypatch, hang_and_tell)
     doomed = start_read(reader, peer)
-    wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+    wait_for(has_hung.is_set)
     others = [start_read(reader, healthy, range(1, 8), range(1, 8)) for _ in range(20)]
     process.kill()
     assert wait_for(doomed) == JobState.FAILED
