@@ -61,8 +61,9 @@ def main():
     arguments = parser.parse_args()
     first_country, *other_countries = CAPITALS
     with httpx.Client(base_url=arguments.url, timeout=LOAD_SECONDS, trust_env=False) as client:
-        for worker in wait_for_workers(client, arguments.model, arguments.workers):
-            messages = [{"role": "system", "content": f"Quiz {worker}. Answer in one sentence."}]
+        workers = wait_for_workers(client, arguments.model, arguments.workers)
+        for number, worker in enumerate(workers, start=1):
+            messages = [{"role": "system", "content": f"Quiz {number}. Answer in one sentence."}]
             take_turn(client, arguments.model, messages, first_country, worker)
             for country in other_countries:
                 chosen_worker, num_cached = take_turn(client, arguments.model, messages, country)
