@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("tests.support")
 SLOW_PATHS = (
     *(f"tests/{folder}/" for folder in ("backend", "cli", "gateway", "gpu_check", "released", "engine/ops")),
     "tests/dynamo/",
+    "tests/engine/disaggregation/test_transfers.py",
     "tests/emulated/",
     "tests/test_scripts.py",
     # These load many models each.

@@ -124,9 +124,9 @@ class InputProcessor:
         processors_for: Callable[..., LogitsProcessors | None]
         processors_for = cache(partial(make_logits_processors, params, tokenizer, end_token_ids))
 
-        for child in self.prompts.build(raw, params, context_length):
-            self.prompts.limits.check_prompt(child.prompt, context_length)
-            child = self.prompts.relayed(child, raw.relay, params)
+        for built in self.prompts.build(raw, params, context_length):
+            self.prompts.limits.check_prompt(built.prompt, context_length)
+            child = self.prompts.relayed(built, raw.relay, params)
             room = room_after(child.prompt, core)
             if len(raw.relay.earlier_output) >= room:
                 raise ContextOverflow("the prompt is too long: with the output so far, it leaves no room")
