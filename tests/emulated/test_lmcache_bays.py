@@ -20,8 +20,8 @@ class DictStore:
     def __init__(self):
         self.entries = {}
 
-    def write(self, key, block):
-        self.entries[key] = block.copy()
+    def write(self, keys, blocks):
+        self.entries.update(zip(keys, blocks.copy(), strict=False))
 
     def read(self, key, block):
         block[:] = self.entries[key]

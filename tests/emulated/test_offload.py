@@ -14,6 +14,7 @@ from despina.engine.request import Prompt
 from despina.engine.runner import gpu_copier
 from despina.engine.runner.connector import OpenJobs
 from despina.engine.runner.host_memory import HostMemory
+from despina.engine.startup import host_tier
 from despina.errors import LoadError
 from tests.support.emulated_gpu.late_streams import late_streams
 from tests.support.emulated_gpu.tensors import Runtime
@@ -127,10 +128,38 @@ def test_exactly_the_slots_are_pinned_until_the_close(pool):
     assert not Runtime.registered
 
 
-def test_memory_that_cannot_be_pinned_fails_the_load(pool, monkeypatch):
+def test_memory_that_cannot_be_pinned_is_refused(pool, monkeypatch):
     monkeypatch.setattr(Runtime, "cudaHostRegister", lambda *_: 2)
     with pytest.raises(LoadError, match=r"could not be pinned.*`kv_offloading_size`"):
         gpu_copier.GpuCopier(pool, NUM_SLOTS)
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.usefixtures("short_loads")
+@pytest.mark.parametrize(
+    ("owner", "name", "refusal", "cause"),
+    [
+        (Runtime, "cudaHostRegister", lambda *_: 2, "could not be pinned"),
+        (gpu_copier, "_Lane", run_out_of_memory, "no room to stage"),
+    ],
+)
+def test_a_model_opens_without_the_memory_to_offload(
+    owner, name, refusal, cause, gpu, tiny, monkeypatch, caplog
+):
+    monkeypatch.setattr(owner, name, refusal)
+    core = Loaded(gpu, tiny("llama"), enable_prefix_caching=True, kv_offloading_size=0.01).core
+    assert not (core.scheduler.loads.connectors or core.runner.copy_jobs.connectors)
+    assert cause in caplog.text
+
+
+def test_a_rank_unpins_its_slots_if_another_has_none(pool, monkeypatch):
+    monkeypatch.setattr(host_tier, "all_reduce_min", lambda _: 0)
+    with pytest.raises(LoadError, match="another rank"):
+        host_tier.open_copier(pool, NUM_SLOTS, num_ranks=2)
+    assert not Runtime.registered
 
 
 @pytest.mark.usefixtures("short_loads")

@@ -78,7 +78,10 @@ class PeerJob(NamedTuple):
 
 
 class Peer(SchedulerConnector, RunnerConnector):
-    """Both halves of a connector that has some of the blocks. A load that fails leaves garbage."""
+    """Both halves of a connector that has some of the blocks. A load that fails leaves garbage.
+
+    Half of the peers first have to look a request's prefix up, as LMCache does.
+    """
 
     job_types = (PeerJob,)
 
@@ -88,10 +91,22 @@ class Peer(SchedulerConnector, RunnerConnector):
         self.speed = speed
         self.contents = {}  # by key
         self.new_jobs = []
+        self.needs_lookups = rng.random() < 0.5
+        self.looked_up = set()  # sequences
 
     def learn(self):
         for key, block in self.kv.pool._block_by_hash.items():
             self.contents[key] = self.runner.read_block(block)
+
+    def look_up(self, sequence, hashes, on_end):
+        if not self.needs_lookups or sequence in self.looked_up:
+            return False
+        self.looked_up.add(sequence)
+        self.new_jobs.append(PeerJob(self.jobs.open(on_end), contents={}))
+        return True
+
+    def settle(self, sequence):
+        self.looked_up.discard(sequence)
 
     def has(self, sequence, key):
         return key in self.contents
@@ -183,6 +198,7 @@ class LoadingRun:
                 break
             self.step()
         assert not (self.scheduler.has_work or self.unfinished or self.runner.request_table or self.jobs)
+        assert not any(peer.looked_up for peer in self.peers)
         for medium, pool in (("device", self.scheduler.pool), ("host", self.tier.slots)):
             assert pool.num_free == pool.num_blocks and not any(pool._ref_counts)
             assert {key for key, where in self.reported if where == medium} == pool._block_by_hash.keys()

@@ -1,7 +1,7 @@
 """The settings that choose KV connectors, by vLLM's names: `kv_offloading_size` and `kv_transfer_config`."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -20,7 +20,8 @@ _ALIASES = {"SimpleCPUOffloadConnector": _HOST}
 # vLLM's own host and NIXL connectors read none of these but `engine_id`, which only names an engine.
 _IGNORED_KEYS = ("engine_id", "kv_buffer_size", "kv_ip", "kv_parallel_size", "kv_port", "kv_rank")
 _LMCACHE_PREFIX = "lmcache."  # of LMCache's own settings, in `kv_connector_extra_config`
-NEEDS_LMCACHE = "LMCache 0.5.7.post1 is not installed whole; docs/lmcache.md has the command"
+_LMCACHE_VERSION = "0.5.7.post1"  # its stores have no stable interface
+NEEDS_LMCACHE = f"LMCache {_LMCACHE_VERSION} is not installed whole; docs/lmcache.md has the command"
 _HOST_OPTIONS = {
     "cpu_bytes_to_use": Annotated[float, Meta(ge=1, le=2**60)],
     "eviction_policy": Literal["lru"],
@@ -105,9 +106,17 @@ def _host_bytes(config: ConnectorConfig) -> int:
     return int(options.get("cpu_bytes_to_use", 0))
 
 
+def _check_lmcache_version() -> None:
+    try:
+        installed = version("lmcache")
+    except PackageNotFoundError:
+        raise LoadError(f"settings: {NEEDS_LMCACHE}") from None
+    if installed != _LMCACHE_VERSION:
+        raise LoadError(f"settings: {NEEDS_LMCACHE} (this is version {installed})")
+
+
 def _lmcache_config(config: ConnectorConfig | None, host_bytes: int) -> LMCacheConfig:
-    if find_spec("lmcache") is None:
-        raise LoadError(f"settings: {NEEDS_LMCACHE}")
+    _check_lmcache_version()
     if config is None:
         return LMCacheConfig("kv_both", {}, host_bytes, is_optional=True)
     if config.kv_buffer_device == "cuda":

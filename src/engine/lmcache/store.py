@@ -7,9 +7,13 @@ torn or gone: it returns whatever its buffer held before.
 import asyncio
 import dataclasses
 import hashlib
+import logging
+import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -25,6 +29,14 @@ from despina.errors import LoadError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _POLL_SECONDS = 0.0005
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A full memory tier warns of this for each block, and then evicts another to make room."""
+    return not record.getMessage().startswith("Failed to allocate memory block")
+
+
+logging.getLogger("lmcache.v1.memory_management").addFilter(_is_worth_logging)
 
 
 def lmcache_defaults() -> Mapping[str, Any]:
@@ -72,10 +84,17 @@ class Store:
             raise LoadError(f"LMCache cannot open its stores: {error}") from error
         self._memory = backends.pop("LocalCPUBackend")  # without `local_cpu`, it is only the others' buffer
         self._outer = list(backends.values())
+        self._disk_errors: dict[Any, OSError] = {}  # by tier, of the write under way
+        disk = backends.get("LocalDiskBackend")
+        if disk is not None:
+            disk.async_save_bytes_to_disk = partial(self._save_to_disk, disk, disk.async_save_bytes_to_disk)
         self._tiers = [self._memory, *self._outer] if options.local_cpu else self._outer
         if options.remote_url and backends["RemoteBackend"].connection is None:
             self.close()
-            raise LoadError("LMCache cannot open `remote_url`. A folder is written fs://localhost:0/PATH")
+            raise LoadError(
+                "LMCache cannot open `remote_url`, and has logged why. "
+                "A folder is written fs://localhost:0/PATH, and Redis needs the package `redis`"
+            )
 
     def _run_loop(self) -> None:
         self._loop.run_forever()
@@ -119,9 +138,20 @@ class Store:
             self._memory.touch_cache()
             self._memory.unpin(name)
 
-    def write(self, key: bytes, block: np.ndarray) -> None:
-        """Put `block` into every tier, and wait for them, so that a slow one does not fill the buffer."""
-        name = self._name(key)
+    def write(self, keys: list[bytes], blocks: np.ndarray) -> None:
+        """Put the first of `blocks` into every tier. If a tier fails, give the others the rest, and raise."""
+        errors: dict[Any, BaseException] = {}  # by tier
+        for key, block in zip(keys, blocks, strict=False):
+            tiers = [tier for tier in self._tiers if tier not in errors]
+            if tiers:
+                errors |= self._write_block(self._name(key), block, tiers)
+        if errors:
+            raise next(iter(errors.values()))
+
+    def _write_block(
+        self, name: CacheEngineKey, block: np.ndarray, tiers: list[Any]
+    ) -> dict[Any, BaseException]:
+        """Wait for the `tiers`, so that a slow one does not fill the buffer. Return their errors."""
         entry = self._memory.allocate(self._shape, torch.uint8, busy_loop=False)
         if entry is None:
             raise MemoryError("`max_local_cpu_size` is taken up by writes that have not ended")
@@ -129,7 +159,7 @@ class Store:
             content, digest = np.split(_bytes_of(entry), [self._block_bytes])
             content[:] = block
             digest.data[:] = _digest(name, block)
-            futures = [tier.submit_put_task(name, entry) for tier in self._tiers]
+            futures = {tier: tier.submit_put_task(name, entry) for tier in tiers}
         finally:
             entry.ref_count_down()
         deadline = time.monotonic() + self.options.blocking_timeout_secs
@@ -137,8 +167,28 @@ class Store:
             if time.monotonic() > deadline:
                 raise TimeoutError("a write has taken over `blocking_timeout_secs`")
             time.sleep(_POLL_SECONDS)
-        for future in filter(None, futures):
-            future.result()
+        errors: dict[Any, BaseException] = dict(self._disk_errors)
+        self._disk_errors.clear()
+        for tier, future in futures.items():
+            if future and future.exception():
+                errors[tier] = future.exception()
+        return errors
+
+    def _save_to_disk(
+        self, disk: Any, save: Callable[..., None], key: CacheEngineKey, memory_obj: Any, **options: Any
+    ) -> None:
+        """Undo a write that fails. LMCache would keep its memory for ever, and in the end have none left."""
+        try:
+            save(key, memory_obj, **options)
+        except OSError as error:
+            self._disk_errors[disk] = error
+            with suppress(OSError):
+                os.remove(disk._key_to_path(key))  # a full disk leaves a part of the file
+            with disk.disk_lock:
+                disk.current_cache_size -= memory_obj.get_physical_size()
+                disk.cache_policy.update_on_force_evict(key)
+            memory_obj.ref_count_down()
+            disk.disk_worker.remove_put_task(key)
 
     def close(self) -> None:
         """No other call may be running."""

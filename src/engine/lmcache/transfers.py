@@ -53,9 +53,9 @@ def _wait_for(marks: list[Mark]) -> Generator[None, None, None]:
         yield
 
 
-def _for_each(move: Callable[[bytes, np.ndarray], None], keys: list[bytes], rows: np.ndarray) -> None:
+def _read_each(store: "Store", keys: list[bytes], rows: np.ndarray) -> None:
     for key, row in zip(keys, rows, strict=False):
-        move(key, row)
+        store.read(key, row)
 
 
 def _close(store: "Store", callers: list[Caller]) -> None:
@@ -149,7 +149,7 @@ class Transfers(RunnerConnector):
             yield
 
     def _load_part(self, keys: list[bytes], blocks: list[int], bay: int, after: list[Mark]) -> Progress:
-        future = self._reader.submit(partial(_for_each, self._store.read, keys, self._rows[bay:]))
+        future = self._reader.submit(partial(_read_each, self._store, keys, self._rows[bay:]))
         has_read = yield from self._await(future, self._reader, "read")
         if has_read:
             yield from _wait_for([self._copier.load(self._pairs(blocks, bay), after)])
@@ -160,7 +160,7 @@ class Transfers(RunnerConnector):
 
     def _write(self, keys: list[bytes], bay: int, copied: list[Mark]) -> Progress:
         yield from _wait_for(copied)
-        future = self._writer.submit(partial(_for_each, self._store.write, keys, self._rows[bay:]))
+        future = self._writer.submit(partial(self._store.write, keys, self._rows[bay:]))
         has_written = yield from self._await(future, self._writer, "write")
         self._free_after(future, bay, self._store_bays)
         return has_written

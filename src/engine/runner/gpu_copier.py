@@ -9,6 +9,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -43,6 +44,8 @@ def _pin(runtime: Any, memory: Tensor) -> None:
     """Pin `memory` where it is. PyTorch's own pinned allocator would round its size up to a power of two."""
     status = int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
     if status:
+        with suppress(RuntimeError):  # CUDA keeps the error, and the next kernel's launch would raise it
+            torch.ones(1, device="cuda")
         raise LoadError(
             f"{memory.nbytes / 2**30:.1f} GiB of host memory could not be pinned (CUDA error {status}); "
             "lower `kv_offloading_size`"
@@ -71,9 +74,8 @@ class _Buffer:
     is_free: torch.cuda.Event  # it follows the buffer's last use
 
     def upload_indices(self, pairs: list[BlockAndSlot]) -> Tensor:
-        on_host = torch.tensor(
-            [pair.block for pair in pairs]
-        ).pin_memory()  # torch keeps it until the copy ends
+        blocks = [pair.block for pair in pairs]
+        on_host = torch.tensor(blocks).pin_memory()  # torch keeps it until the copy ends
         return self.indices[: len(pairs)].copy_(on_host, non_blocking=True)
 
 

@@ -2,13 +2,17 @@
 
 import logging
 
+import torch
+
 from despina.engine.config.settings import Settings
+from despina.engine.kv_cache.pool import KVPool
 from despina.engine.parallel.group import all_reduce_min
 from despina.engine.runner.gpu_copier import GpuCopier
-from despina.engine.runner.host_memory import CpuCopier, HostMemory
+from despina.engine.runner.host_memory import Copier, CpuCopier, HostMemory
 from despina.engine.runner.model_runner import ModelRunner
 from despina.engine.scheduler.host_tier import HostTier
 from despina.engine.system.memory import free_host_bytes
+from despina.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +44,36 @@ def open_host_tier(settings: Settings, runner: ModelRunner, num_instances: int) 
         logger.warning("The KV cache is not offloaded: one block takes %d bytes", bytes_per_block)
         return []
 
-    copier_type = GpuCopier if pool.cells.is_cuda else CpuCopier
-    runner.copy_jobs.connectors.append(HostMemory(copier_type(pool, num_slots)))
+    try:
+        copier = open_copier(pool, num_slots, num_ranks)
+    except LoadError as error:
+        logger.warning("The KV cache is not offloaded: %s", error)
+        return []
+    runner.copy_jobs.connectors.append(HostMemory(copier))
     num_tokens = num_slots / layout.blocks_per_token
     logger.info("Evicted KV goes to %.2f GiB of host memory, which holds %d tokens", size_gib, num_tokens)
     return [HostTier(num_slots, bytes_per_block)]
+
+
+def open_copier(pool: KVPool, num_slots: int, num_ranks: int) -> Copier:
+    """Return this rank's copier. If any rank cannot have its memory, all of them raise."""
+    if not pool.cells.is_cuda:
+        return CpuCopier(pool, num_slots)
+    copier = None
+    problem = "another rank lacks the memory to copy blocks to the host"
+    try:
+        copier = GpuCopier(pool, num_slots)
+    except LoadError as error:
+        problem = str(error)
+    except torch.OutOfMemoryError:
+        problem = "the GPU has no room to stage the copies to the host; make the KV pool smaller"
+    is_open_everywhere = num_ranks == 1 or all_reduce_min(int(copier is not None))
+    if copier is None:
+        raise LoadError(problem)
+    if not is_open_everywhere:
+        copier.close()
+        raise LoadError(problem)
+    return copier
 
 
 def host_room(settings: Settings, runner: ModelRunner, num_instances: int) -> int:

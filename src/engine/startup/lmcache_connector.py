@@ -12,10 +12,9 @@ from despina.engine.lmcache.connector import LMCacheConnector
 from despina.engine.lmcache.options import read_options
 from despina.engine.lmcache.transfers import NUM_BAYS, Transfers
 from despina.engine.parallel.group import all_reduce_min
-from despina.engine.runner.gpu_copier import GpuCopier, blocks_per_buffer
-from despina.engine.runner.host_memory import CpuCopier
+from despina.engine.runner.gpu_copier import blocks_per_buffer
 from despina.engine.runner.model_runner import ModelRunner
-from despina.engine.startup.host_tier import host_room
+from despina.engine.startup.host_tier import host_room, open_copier
 from despina.errors import LoadError
 
 if TYPE_CHECKING:
@@ -36,9 +35,7 @@ def open_lmcache_connector(
     try:
         store = _open_store(config, checkpoint, settings, runner, num_instances)
     except LoadError as error:
-        if not config.is_optional:
-            raise
-        logger.warning("The KV cache is not offloaded: %s", error)
+        _go_without(config, error)
     is_open_everywhere = num_ranks == 1 or all_reduce_min(int(store is not None))
     if store is None:
         return []
@@ -50,13 +47,25 @@ def open_lmcache_connector(
     pool = runner.pool
     block_bytes = pool.layout.bytes_per_block
     blocks_per_bay = min(blocks_per_buffer(block_bytes), pool.block_bytes.shape[1])
-    copier_type = GpuCopier if pool.cells.is_cuda else CpuCopier
-    transfers = Transfers(store, copier_type(pool, 2 * NUM_BAYS * blocks_per_bay), blocks_per_bay)
+    try:
+        copier = open_copier(pool, 2 * NUM_BAYS * blocks_per_bay, num_ranks)
+    except LoadError as error:
+        store.close()
+        _go_without(config, error)
+        return []
+    transfers = Transfers(store, copier, blocks_per_bay)
     runner.copy_jobs.connectors.append(transfers)
     logger.info(
         "LMCache is open, with %.2f GiB of host memory for each rank", store.options.max_local_cpu_size
     )
     return [LMCacheConnector(transfers, config.kv_role, block_bytes * num_ranks)]
+
+
+def _go_without(config: LMCacheConfig, cause: LoadError) -> None:
+    """Warn that the model opens without LMCache, or raise `cause` if it may not."""
+    if not config.is_optional:
+        raise cause
+    logger.warning("The KV cache is not offloaded: %s", cause)
 
 
 def _open_store(

@@ -170,6 +170,32 @@ def test_a_damaged_block_is_computed_and_stored_again(tier, damage, tiny, load, 
     assert core.scheduler.counts.num_failed_loads == 1
 
 
+@pytest.mark.parametrize("tier", ["disk", "remote"])
+def test_a_tier_that_cannot_be_written_to_harms_no_other_and_is_used_again_later(
+    tier, tiny, load, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.undo()  # so that one write has several blocks
+    folder = tmp_path / "kv"
+    oracle = load(tiny("llama"))
+    entry_bytes = oracle.runner.pool.layout.bytes_per_block + 4096
+    size = {"max_local_cpu_size": 16 * entry_bytes / 2**30}
+    settings = in_folder(folder, **size)
+    if tier == "disk":
+        settings = lmcache(local_disk=str(folder), max_local_disk_size=1, **size)
+    core = load(tiny("llama"), num_gpu_blocks_override=8, **settings)
+    folder.rmdir()
+    *requests, later = requests_of(6)
+    for request in requests:
+        check(core, oracle, [request])
+    cached_before = core.scheduler.counts.num_cached_tokens
+    assert check(core, oracle, [requests[-2]]) > 0
+    assert core.scheduler.counts.num_cached_tokens - cached_before == 96
+    assert "FileNotFoundError" in caplog.text
+    folder.mkdir()
+    check(core, oracle, [later])
+    assert len(list(folder.iterdir())) == 6
+
+
 @pytest.mark.parametrize("call", ["contains", "get_blocking", "submit_put_task"])
 def test_a_store_that_hangs_holds_up_no_step_and_is_used_again_later(call, tiny, load, tmp_path, monkeypatch):
     oracle = load(tiny("llama"))
@@ -243,7 +269,7 @@ def test_it_works_behind_the_host_tier(tiny, load, tmp_path):
     assert core.scheduler.counts.num_cached_tokens == 2 * 6 * 96
 
 
-def test_a_full_memory_drops_what_was_used_longest_ago_and_the_disk_keeps_it(tiny, load, tmp_path):
+def test_a_full_memory_drops_what_was_used_longest_ago_and_the_disk_keeps_it(tiny, load, tmp_path, caplog):
     oracle = load(tiny("llama"))
     entry_bytes = oracle.runner.pool.layout.bytes_per_block + 4096  # LMCache allocates whole pages
     size = {"max_local_cpu_size": 27 * entry_bytes / 2**30}  # for four and a half prompts
@@ -254,6 +280,7 @@ def test_a_full_memory_drops_what_was_used_longest_ago_and_the_disk_keeps_it(tin
         core = load(tiny("llama"), num_gpu_blocks_override=8, **lmcache(**options))
         hits = [check(core, oracle, [request]) for request in turns]
         assert hits == [0, 0, 0, 0, 96, 0, 0, 0, 96, last_hits]
+    assert "Failed to allocate" not in caplog.text
 
 
 def test_each_rank_gets_its_own_part_back(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """The settings that ask for LMCache. The tests that import it run in a namespace that has only loopback."""
 
+import json
 import os
 import sys
 from contextlib import closing
@@ -9,7 +10,7 @@ from subprocess import PIPE, STDOUT
 import pytest
 
 from despina import LoadError
-from despina.engine.config.settings import parse_settings
+from despina.engine.config.settings import parse_settings, read_model_json
 from tests.support.isolation import Namespace
 
 LIBRARIES = Path(sys.prefix) / "lmcache"
@@ -47,6 +48,19 @@ def test_vllms_ways_to_ask_for_lmcache():
 def test_what_the_connector_cannot_do_is_refused(config, cause):
     with pytest.raises(LoadError, match=cause):
         connectors(kv_transfer_config=LMCACHE | config)
+
+
+def test_another_version_is_refused_and_a_model_json_opens_without_it(tmp_path, monkeypatch, caplog):
+    (tmp_path / "lmcache").mkdir()
+    (tmp_path / "lmcache-0.6.0.dist-info").mkdir()
+    (tmp_path / "lmcache-0.6.0.dist-info/METADATA").write_text("Name: lmcache\nVersion: 0.6.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(LoadError, match=r"this is version 0\.6\.0"):
+        connectors(kv_transfer_config=LMCACHE)
+    path = tmp_path / "model.json"
+    path.write_text(json.dumps({"kv_offloading_backend": "lmcache", "kv_offloading_size": 2}))
+    assert not any(connectors(**read_model_json(path)))
+    assert "this is version 0.6.0" in caplog.text
 
 
 def test_engines_with_the_real_lmcache(request, tmp_path):
