@@ -34,6 +34,8 @@ class ChunkWriter:
         self._num_top = params.logprobs
         self._names_ids = section_of(request, "output_options").get("return_tokens_as_token_ids")
         self._num_tokens = 0
+        self._extra_fields = section_of(request, "extra_args.nvext").get("extra_fields") or ()
+        self._engine_data: dict[str, Any] | None = None
 
     def write(self, output: Output) -> Chunk:
         token_ids = output.token_ids
@@ -49,7 +51,11 @@ class ChunkWriter:
         if output.logprobs:
             chunk |= self._logprobs(token_ids, output.logprobs)
         if output.prompt_logprobs:
-            chunk["engine_data"] = {"prompt_logprobs": list(map(_prompt_position, output.prompt_logprobs))}
+            self._engine_data = {"prompt_logprobs": list(map(_prompt_position, output.prompt_logprobs))}
+            chunk["engine_data"] = self._engine_data
+        # For a chat the front end keeps them from any chunk, but for a completion only from a last one.
+        if output.finish_reason and output.index == 0 and "prompt_logprobs" in self._extra_fields:
+            chunk["engine_data"] = self._engine_data
         # The front end reads no further than a stop string, so the first chunk has the usage too.
         if is_first or output.finish_reason:
             chunk["completion_usage"] = self._usage(output)

@@ -12,6 +12,7 @@ from despina.dynamo.prompt_files import TEMPLATE_FILE, prompt_folder
 from despina.dynamo.routing import FollowedGroup
 from despina.engine.config.settings import Settings
 from despina.engine.frontend.frontend import Frontend
+from despina.engine.tokenization.tokenizer import Tokenizer
 from despina.errors import LoadError, describe
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,17 @@ def _model_type(options: Options, has_template: bool) -> ModelType:
     return model_type
 
 
+def _warn_of_missing_tokens(tokenizer: Tokenizer) -> None:
+    """The worker cannot add them itself, since it cannot tell a text from a chat or from a client's ids."""
+    token_ids = tokenizer.encode("", add_special_tokens=True)
+    if token_ids:
+        logger.warning(
+            "This model's tokenizer adds %s to a text, and Dynamo's front end does not. "
+            "Write that into each `prompt` for /v1/completions, or the answers will be worse",
+            "".join(map(tokenizer.token_text, token_ids)),
+        )
+
+
 class ModelCard:
     """Registers the model, and each LoRA adapter as a model of its own."""
 
@@ -63,8 +75,11 @@ class ModelCard:
         self._template_path = options.runtime.custom_jinja_template
         if settings.chat_template:
             self._template_path = str(self._folder / TEMPLATE_FILE)
-        has_template = bool(self._template_path or frontend.input_processor.prompts.template.source_text)
+        prompts = frontend.input_processor.prompts
+        has_template = bool(self._template_path or prompts.template.source_text)
         self._model_type = _model_type(options, has_template)
+        if "completions" in options.runtime.endpoint_types:
+            _warn_of_missing_tokens(prompts.tokenizer)
 
     async def register(self) -> None:
         await self._register(model_name=self.names[0], model_aliases=self.names[1:])

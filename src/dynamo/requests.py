@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from despina.dynamo.fields import refuse_unknown_fields, section_of
 from despina.dynamo.migration import prompt_length_of
 from despina.dynamo.model_card import served_names
+from despina.engine.config.parsing import read_parameters
 from despina.engine.frontend.frontend import Frontend
 from despina.engine.inputs.raw_input import RawInput
 from despina.engine.inputs.relay import Relay
@@ -104,6 +107,9 @@ def _read_params(request: Request, frontend: Frontend, num_earlier: int) -> Samp
     name = routing.get("lora_name") or request.get("model")
     if name and name not in served_names(settings):
         values["lora_name"] = name
+
+    as_json = msgspec.json.encode(values | {"structural_tag": guide.get("structural_tag")})
+    read_parameters(as_json, "sampling_options", settings.max_parameter_bytes, settings.max_parameter_depth)
     return parse_sampling_params(values)
 
 

@@ -57,11 +57,12 @@ class Worker:
         self._role = role_for(options.mode, frontend.supervisor)
         self._generation = Generation(frontend, metrics, self._role)
         self._is_told_to_stop = False
+        self._draining: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         """Serve and drain. Raise if the engine was lost for good, so that the worker is replaced."""
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
         supervisor = self._frontend.supervisor
         try:
             serving = await self._join()
@@ -70,7 +71,9 @@ class Worker:
                 await asyncio.sleep(_TICK_SECONDS)
             loss = supervisor.end_cause
             if not serving.done():
-                await self._drain()
+                self._draining = asyncio.create_task(self._drain())
+                with suppress(asyncio.CancelledError):
+                    await self._draining
         finally:
             # Streams that are still open now get the error after which the front end migrates them.
             await asyncio.to_thread(self._frontend.close)
@@ -98,8 +101,11 @@ class Worker:
         logger.info("Serving %s at %s", self._card.names[0], options.path_of(options.endpoint))
         return asyncio.gather(*endpoints)
 
-    def _stop(self) -> None:
+    def _stop(self, number: int) -> None:
+        """Start the drain. A Ctrl-C during it ends it at once."""
         self._is_told_to_stop = True
+        if self._draining and number == signal.SIGINT:
+            self._draining.cancel()
 
     async def _drain(self) -> None:
         """Leave the routers' lists, and wait for the open streams and for the readers of offered KV."""

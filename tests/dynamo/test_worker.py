@@ -3,8 +3,10 @@
 import base64
 import json
 import re
+import signal
 from contextlib import closing, suppress
 
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -16,7 +18,8 @@ from despina import Engine
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edited_copy, randomise, text_model
 from tests.support.fleet import TIMEOUT, Fleet, Member
-from tests.support.media import picture
+from tests.support.footage import video_of, video_part
+from tests.support.media import picture, text_part, turn
 from tests.support.tool_models import new_tokenizer, tool
 
 CONTEXT = 8192
@@ -31,6 +34,7 @@ TEXT_FLAGS = (
     "--num-gpu-blocks-override=600",
     "--shutdown-timeout=0",
 )
+TEMPLATE_FLAG = "--chat-template={% for message in messages %}[{{ message.content }}]{% endfor %}"
 SYSTEM_PORTS = (9100, 9101)
 
 
@@ -60,6 +64,11 @@ def vision_folder(tiny, folder):
     options = json.loads((source / "processor_config.json").read_text())["image_processor"]
     options |= {"min_pixels": options["size"]["shortest_edge"], "max_pixels": options["size"]["longest_edge"]}
     (copy / "preprocessor_config.json").write_text(json.dumps(options))
+    template = copy / "chat_template.jinja"
+    video = "{% elif part['type'] == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
+    with_video = template.read_text().replace("{% else %}", video + "{% else %}")
+    template.unlink()  # it may be a link to the source's
+    template.write_text(with_video)
     return copy
 
 
@@ -73,7 +82,7 @@ def engine(folder):
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, folder, vision_folder, tiny):
-    """Two workers of the model `text`, one of `vision`, and one with only a window and little room."""
+    """Two workers of the model `text`, and one each with vision, only a window, and a recurrent state."""
     variables = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0", "DYN_LORA_ENABLED": "true"}
     with Fleet(tmp_path_factory.mktemp("fleet"), **variables) as fleet:
         adapters = (f"--runtime-lora-dir={folder}", f"--lora-modules=first={folder}/first")
@@ -90,7 +99,7 @@ def fleet(tmp_path_factory, folder, vision_folder, tiny):
         vision = fleet.start_worker(
             vision_folder, "--served-model-name=vision", "--num-gpu-blocks-override=99", "--namespace=vision"
         )
-        window = fleet.start_worker(
+        fleet.window_worker = fleet.start_worker(
             tiny("mistral"),
             "--served-model-name=window",
             "--namespace=window",
@@ -98,10 +107,19 @@ def fleet(tmp_path_factory, folder, vision_folder, tiny):
             "--block-size=8",
             "--max-model-len=128",
             "--kv-offloading-size=0.01",
-            "--chat-template={% for message in messages %}[{{ message.content }}]{% endfor %}",
+            TEMPLATE_FLAG,
         )
-        fleet.wait_until_ready(*fleet.text_workers, vision, window)
-        fleet.wait_for(lambda: {"text", "alias", "first", "vision", "window"} <= {*fleet.front_end.models()})
+        fleet.hybrid_worker = fleet.start_worker(
+            tiny("lfm2"),
+            "--served-model-name=hybrid",
+            "--namespace=hybrid",
+            "--num-gpu-blocks-override=99",
+            TEMPLATE_FLAG,
+            DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS=str(2 * TIMEOUT),
+        )
+        fleet.wait_until_ready(*fleet.text_workers, vision, fleet.window_worker, fleet.hybrid_worker)
+        names = {"text", "alias", "first", "vision", "window", "hybrid"}
+        fleet.wait_for(lambda: names <= {*fleet.front_end.models()})
         for worker in fleet.text_workers:
             wait_until_served(fleet, worker)
         yield fleet
@@ -201,6 +219,14 @@ def test_a_missing_max_tokens_is_the_rest_of_the_context(client):
     assert reply.choices[0].finish_reason == "length"
 
 
+def test_the_log_names_the_start_token_that_the_front_end_leaves_out(fleet, tiny):
+    tokenizer = hf.AutoTokenizer.from_pretrained(tiny("mistral"))
+    reply = fleet.front_end.post("/v1/completions", model="window", prompt="Once", max_tokens=1)
+    assert reply["usage"]["prompt_tokens"] == len(tokenizer.encode("Once")) - 1
+    assert f"adds {tokenizer.bos_token} to a text" in fleet.window_worker.log
+    assert "to a text" not in fleet.text_workers[0].log
+
+
 def test_logprobs(client, engine):
     expected = engine.generate(messages=CHAT, seed=3, max_tokens=6, logprobs=3, prompt_logprobs=1)
     nvext = {"extra_fields": ["prompt_logprobs"]}
@@ -217,6 +243,18 @@ def test_logprobs(client, engine):
         assert sent == pytest.approx({token_id: entry.logprob for token_id, entry in ranked.items()})
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_completion_of_many_chunks_has_its_prompts_logprobs(fleet, engine, n):
+    expected = engine.generate("Once upon", max_tokens=1, prompt_logprobs=0).prompt_logprobs
+    asked = {"prompt_logprobs": 0, "nvext": {"extra_fields": ["prompt_logprobs"]}}
+    reply = fleet.front_end.post(
+        "/v1/completions", model="text", prompt="Once upon", n=n, max_tokens=200, ignore_eos=True, **asked
+    )
+    for position, ranked in zip(reply["nvext"]["prompt_logprobs"][1:], expected[1:], strict=True):
+        ((token_id, entry),) = ranked.items()
+        assert position[str(token_id)]["logprob"] == pytest.approx(entry.logprob)
+
+
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
@@ -224,6 +262,7 @@ def test_logprobs(client, engine):
         ({"guided_regex": "a", "guided_decoding_backend": "outlines"}, "`guided_decoding_backend`"),
         ({"guided_regex": "("}, "`structured_outputs` is not valid"),
         ({"nvext": {"extra_fields": ["routed_experts"]}}, "`routed_experts`"),
+        ({"allowed_token_ids": [70] * 400_000}, "`max_parameter_bytes`"),
         ({"stop_token_ids": [9999]}, "outside the vocabulary"),
         ({"model": "window", "nvext": {"agent_hints": {"priority": 1}}}, "--scheduling-policy priority"),
         ({"model": "window", "messages": [{"role": "user", "content": "xy" * 200}]}, "too long"),
@@ -326,6 +365,26 @@ def test_the_router_follows_a_window_and_host_memory(fleet, client):
     assert reply.usage.prompt_tokens_details.cached_tokens > 0
 
 
+def test_the_router_follows_a_model_with_a_recurrent_state(fleet, client):
+    chats = [{"messages": [{"role": "user", "content": f"{number} and so on." * 20}]} for number in range(2)]
+    assert_only_repeats_hit(fleet, client, chats, model="hybrid")
+
+
+def test_responses_keep_tenants_apart(client):
+    def num_cached(**tenant):
+        text = "One question for every tenant. " * 4
+        reply = client.responses.create(model="hybrid", input=text, max_output_tokens=16, **tenant)
+        return reply.usage.input_tokens_details.cached_tokens
+
+    for tenant in (
+        {},
+        {"extra_headers": {"x-tenant-id": "a"}},
+        {"extra_body": {"nvext": {"cache_salt": "b"}}},
+    ):
+        assert num_cached(**tenant) == 0
+        assert num_cached(**tenant) > 0
+
+
 def with_image(url):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it? " * 8}]
     return [{"role": "user", "content": parts}]
@@ -335,9 +394,11 @@ def data_url(seed):
     return "data:image/png;base64," + base64.b64encode(picture(64, 48, seed)).decode()
 
 
-def test_images(fleet, client, vision_folder):
+def test_images_and_video(fleet, client, vision_folder):
     chats = [{"messages": with_image(data_url(seed))} for seed in range(2)]
     assert_only_repeats_hit(fleet, client, chats, model="vision")
+    video = video_of([np.full((32, 48, 3), 20 * index, np.uint8) for index in range(10)])
+    chats.append({"messages": [turn("user", text_part("What is"), video_part(video), text_part("here?"))]})
     greedy = {"temperature": 0, "max_tokens": 12}
     with Engine(vision_folder, num_gpu_blocks_override=99) as engine:
         expected = [engine.generate(**request, **greedy) for request in chats]
@@ -401,6 +462,15 @@ def test_a_client_that_leaves_frees_the_engine(fleet):
 
 def test_the_health_check_passes(fleet):
     fleet.wait_for(lambda: fleet.client(SYSTEM_PORTS[1]).get("/health").is_success)
+
+
+def test_a_second_ctrl_c_cuts_the_drain_short(fleet):
+    worker = fleet.hybrid_worker
+    worker.is_meant_to_run = False
+    worker.process.send_signal(signal.SIGINT)
+    fleet.wait_for(lambda: "Draining" in worker.log)
+    worker.process.send_signal(signal.SIGINT)
+    assert worker.process.wait(TIMEOUT / 2) == 0
 
 
 def disturbed_answer(fleet, engine, disturb):

@@ -1,10 +1,13 @@
 """Dynamo's requests in the shapes that are hard to get from its front end, on a real engine."""
 
 import asyncio
+import base64
+import json
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from dynamo._core import Context
 from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
@@ -16,6 +19,7 @@ from despina.dynamo.requests import read_request
 from despina.dynamo.routing import FollowedGroup
 from tests.support.fleet import WORKER
 from tests.support.media import picture
+from tests.support.sound import wav_of
 from tests.support.web import Web
 
 PROMPT = list(range(40, 75))
@@ -117,6 +121,26 @@ def test_images_follow_the_media_policy_and_migrate(tiny):
             chunks_of(engine, request_for(f"{web.url}/file".replace("127.0.0.1", "localhost")))
 
 
+def test_audio(tiny):
+    clip = wav_of(0.5 * np.sin(np.arange(16_000) / 7))
+    text = "<|im_start|>user\n<|audio_bos|><|AUDIO|><|audio_eos|>What?<|im_end|>"
+    request = {
+        "token_ids": [1, 2, 3],
+        "multi_modal_data": {
+            "audio_url": [{"Url": f"data:audio/wav;base64,{base64.b64encode(clip).decode()}"}]
+        },
+        "extra_args": {"formatted_prompt": text},
+        "sampling_options": {"temperature": 0.0},
+        "stop_conditions": {"max_tokens": 12, "ignore_eos": True},
+    }
+    with Engine(tiny("qwen2_audio"), **SMALL) as engine:
+        expected = engine.generate(text, audio=[clip], temperature=0, max_tokens=12, ignore_eos=True)
+        assert tokens_in(chunks_of(engine, request)) == expected.token_ids
+
+
+DEEP = json.loads('{"a":' * 70 + "1" + "}" * 70)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -135,6 +159,8 @@ def test_images_follow_the_media_policy_and_migrate(tiny):
             "Decoded",
         ),
         ({"migration_link": {"trace_id": "a", "span_id": "b"}}, "`migration_link`"),
+        ({"sampling_options": {"guided_decoding": {"json": DEEP}}}, "`max_parameter_depth`"),
+        ({"sampling_options": {"guided_decoding": {"structural_tag": DEEP}}}, "`max_parameter_depth`"),
         ({"model": "another"}, "LoRA"),
         (
             {"sampling_options": {"guided_decoding": {"regex": "a"}}, "require_reasoning": True},
