@@ -1,7 +1,7 @@
 """The first token's time on two Dynamo workers, with KV routing and with round-robin.
 
 Sixteen conversations have six turns each, about a passage of their own. Both routers get the same ones,
-on the same workers, and each worker has half of the cores.
+on the same workers, and each worker has half of the CPU's cores. No GPU is used.
 
 Run it from the repository's root: python -m benchmarks.routing
 """
@@ -68,6 +68,10 @@ def main():
         round_robin = fleet.add_front_end("--router-mode=round-robin")
         start_workers(fleet, arguments.model)
         fleet.wait_for(lambda: MODEL in round_robin.models())
+        # Neither run should pay for a front end's first request, or for a worker's first long prompt.
+        warm_up = dataclasses.replace(chats, count=2, num_turns=1)
+        warm_up.hold(round_robin, "C")
+        warm_up.hold(fleet.front_end, "D")
         routed = chats.hold(fleet.front_end, "A")
         in_rotation = chats.hold(round_robin, "B")
 

@@ -15,13 +15,15 @@ ip link set lo up
 # On one machine, the programs find each other through a folder. On several, they use etcd or Kubernetes.
 folder=$(mktemp --directory)
 export DYN_DISCOVERY_BACKEND=file DYN_FILE_KV=$folder/discovery DYN_EVENT_PLANE=zmq DYN_TCP_RPC_HOST=127.0.0.1
-export HF_HUB_OFFLINE=1 DO_NOT_TRACK=1
+export TMPDIR=$folder HF_HUB_OFFLINE=1 DO_NOT_TRACK=1
 
 stop() {
     status=$?
+    trap '' INT  # a second Ctrl-C would leave the workers behind
     kill $(jobs -p) 2>/dev/null || true
     wait
-    ((status == 0)) || tail --lines=20 "$folder"/*.log >&2
+    # 130 is Ctrl-C.
+    ((status == 0 || status == 130)) || tail --lines=20 "$folder"/*.log >&2
     rm -r "$folder"
 }
 trap stop EXIT

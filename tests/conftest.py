@@ -37,6 +37,7 @@ SLOW_PATHS = (
     "tests/multimodal/test_pdf.py",
 )
 SLOW_NAMES = (
+    "test_engines_with_the_real_lmcache",
     "test_every_chunk_size",
     "test_forced_preemption",
     "test_input_past_each_default_limit",

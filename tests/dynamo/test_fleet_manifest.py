@@ -50,4 +50,6 @@ def test_its_commands_serve_and_answer_the_probes(tmp_path):
         fleet.wait_for(lambda: probes.get("/health").is_success)
         assert probes.get("/live").is_success
         body = {"model": SMOLLM2, "prompt": "The capital of France is", "temperature": 0, "max_tokens": 4}
+        # The front end hears of the model before it hears of the endpoint.
+        fleet.wait_for(lambda: fleet.front_end.http.post("/v1/completions", json=body).is_success)
         assert "Paris" in fleet.front_end.post("/v1/completions", **body)["choices"][0]["text"]

@@ -44,9 +44,9 @@ def ask(front_end, messages, num_tokens, worker=None, on_text=None, salt=None):
         nvext=extensions,
     )
     for chunk in chunks:
-        if answer.first_token_seconds is None:
-            answer.first_token_seconds = time.monotonic() - start
         _add_chunk(answer, chunk)
+        if answer.text and answer.first_token_seconds is None:
+            answer.first_token_seconds = time.monotonic() - start
         if on_text and answer.text:
             on_text(answer)
     assert answer.completion_tokens == num_tokens, answer

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,9 @@ FRONT_END = (sys.executable, "-m", "dynamo.frontend", "--http-host=127.0.0.1")
 KV_ROUTING = ("--router-mode=kv", "--migration-limit=2")
 TIMEOUT = 300
 _ENVIRONMENT = {
+    # Only a CPU gives the same bits in any batch, and each worker would take most of a GPU's memory.
+    "CUDA_VISIBLE_DEVICES": "",
+    "DESPINA_OPS": "auto",
     "DYN_DISCOVERY_BACKEND": "file",
     "DYN_EVENT_PLANE": "zmq",
     "DYN_TCP_RPC_HOST": "127.0.0.1",
@@ -48,6 +52,7 @@ class Member:
         self.port = port
         self.id = None
         self.is_meant_to_run = True
+        self._killing = threading.Lock()
 
     @property
     def log(self):
@@ -56,12 +61,14 @@ class Member:
     def kill(self):
         """End the program and its children at once, as the loss of their machine would."""
         self.is_meant_to_run = False
-        if self.process.poll() is None:
-            program = psutil.Process(self.process.pid)
-            for process in [program, *program.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-        self.process.wait()
+        with self._killing:
+            if self.process.poll() is None:
+                program = psutil.Process(self.process.pid)
+                program.suspend()  # no token leaves while its children are looked up
+                for process in [program, *program.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+            self.process.wait()
 
     def terminate(self):
         """Send SIGTERM, which starts the drain."""
