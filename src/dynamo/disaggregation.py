@@ -104,6 +104,8 @@ class PrefillRole(Role):
         }
 
     def is_quiescent(self) -> bool:
+        if self._supervisor.end_cause or self._supervisor.is_restarting:
+            return True  # its offers were lost with the engine
         stats = self._supervisor.stats
         is_recent = stats.taken_time >= self._last_offer_time
         return is_recent and stats.num_ended_offers == stats.num_offers

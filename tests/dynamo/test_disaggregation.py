@@ -2,14 +2,18 @@
 
 import base64
 import random
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
 from despina import Engine, LoadError
-from despina.dynamo.disaggregation import settings_for_mode
+from despina.dynamo.disaggregation import PrefillRole, settings_for_mode
+from despina.engine.executor.messages import Stats
 from tests.support.adapters import adapted_oracle
 from tests.support.conversations import passage
 from tests.support.fleet import TIMEOUT, Fleet, download
@@ -127,7 +131,8 @@ def check_pair(pair, engine, prompts):
             ranked[token_id].logprob
             for token_id, ranked in zip(expected.token_ids, expected.logprobs, strict=True)
         ]
-        assert answer["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(chosen, abs=1e-3)
+        # Dynamo passes them on as float32, which they are.
+        assert np.float32(answer["choices"][0]["logprobs"]["token_logprobs"]).tolist() == chosen
         assert ids_of(answer) == expected.token_ids
         assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         num_reusable += engine.generate(prompt_token_ids=token_ids, max_tokens=1).num_cached_tokens
@@ -179,17 +184,79 @@ def test_an_answer_outlives_its_decode_worker(pairs):
     new = pair.start("decode")
     pair.fleet.wait_until_ready(new)
     workers = {old.id: old, new.id: new}
-    ended_before = {worker: count(worker, ENDED) for worker in (old, new)}
-    token_ids = []
-    for chunk in pair.fleet.front_end.stream("/v1/completions", model=pair.name, nvext=WITH_IDS, **body):
-        extensions = chunk.get("nvext", {})
-        if len(workers) == 2:
-            workers.pop(extensions["worker_id"]["decode_worker_id"]).kill()
-        token_ids += extensions.get("completion_token_ids", [])
-    assert token_ids == expected
+    ended_before = {}
+
+    def kill_if_unfinished(worker):
+        """Its engine is paused first, since this client may lag behind by the whole answer."""
+        (core,) = psutil.Process(worker.process.pid).children()
+        core.suspend()
+        if count(worker, ENDED) == ended_before[worker]:
+            workers.pop(worker.id).kill()
+        else:
+            core.resume()
+
+    def loses_its_worker():
+        ended_before.update({worker: count(worker, ENDED) for worker in (old, new)})
+        token_ids = []
+        for chunk in pair.fleet.front_end.stream("/v1/completions", model=pair.name, nvext=WITH_IDS, **body):
+            extensions = chunk.get("nvext", {})
+            if not token_ids and len(workers) == 2:
+                kill_if_unfinished(workers[extensions["worker_id"]["decode_worker_id"]])
+            token_ids += extensions.get("completion_token_ids", [])
+        assert token_ids == expected
+        return len(workers) == 1
+
+    pair.fleet.wait_for(loses_its_worker)
     (pair.decode,) = workers.values()
     pair.fleet.wait_for(lambda: count(pair.decode, ENDED) > ended_before[pair.decode])
     assert count(pair.decode, FAILURES) == 0
+
+
+def test_no_request_fails_when_a_prefill_engine_aborts(pairs):
+    """UCX over TCP may do that to an engine whose reader has died. Here it still has an offer open."""
+    pair = pairs["window"]
+    fleet = pair.fleet
+    workers = [pair.prefill, pair.start("prefill")]
+    fleet.wait_until_ready(*workers)
+    decode_worker = psutil.Process(pair.decode.process.pid)
+    read_before = count(pair.decode, READ_TOKENS)
+    prompts = []
+    with ThreadPoolExecutor(1) as client, Engine(pair.model, **SETTINGS) as engine:
+
+        def ask():
+            """Return the id of the worker that has computed the prompt."""
+            token_ids = prompt_ids(1000 + len(prompts), 100)
+            prompts.append(token_ids)
+            expected = engine.generate(prompt_token_ids=token_ids, max_tokens=12, temperature=0)
+            answer = pair.complete(token_ids)
+            assert ids_of(answer) == expected.token_ids
+            return answer["nvext"]["worker_id"]["prefill_worker_id"]
+
+        fleet.wait_for(lambda: ask() == workers[1].id)
+        before = {worker: count(worker, ENDED) for worker in workers}
+
+        def workers_with_an_offer():
+            return [worker for worker in workers if count(worker, ENDED) > before[worker]]
+
+        decode_worker.suspend()
+        try:
+            unread = client.submit(ask)
+            (victim,) = fleet.wait_for(workers_with_an_offer)
+            (core,) = psutil.Process(victim.process.pid).children()
+            core.rlimit(psutil.RLIMIT_CORE, (0, 0))
+            core.send_signal(signal.SIGABRT)
+            fleet.wait_for(lambda: "The engine has stopped" in victim.log)
+        finally:
+            decode_worker.resume()
+        unread.result()
+
+        # Requests go on while it restarts, and then it gets some again.
+        fleet.wait_for(lambda: ask() and "The engine has restarted" in victim.log)
+        fleet.wait_for(lambda: ask() == victim.id)
+        num_reusable = engine.generate(prompt_token_ids=prompts[-1], max_tokens=1).num_cached_tokens
+    num_read = (len(prompts) - 1) * num_reusable
+    fleet.wait_for(lambda: count(pair.decode, READ_TOKENS) >= read_before + num_read)
+    assert count(pair.decode, FAILURES) == 1
 
 
 @pytest.mark.parametrize("adapter", [None, "tuned"])
@@ -229,8 +296,18 @@ def test_a_prefill_worker_drains_only_once_its_kv_is_read(pairs):
             decode_worker.resume()
         assert answer.result()["usage"]["completion_tokens"]
     assert pair.prefill.process.wait(TIMEOUT) == 0
-    assert count(pair.decode, READ_TOKENS) > read_before
+    fleet.wait_for(lambda: count(pair.decode, READ_TOKENS) > read_before)
     assert count(pair.decode, FAILURES) == 0
+
+
+@pytest.mark.parametrize("loss", [{"end_cause": "it has died"}, {"is_restarting": True}])
+def test_a_drain_does_not_wait_for_the_offers_of_a_lost_engine(loss):
+    supervisor = SimpleNamespace(stats=Stats(), end_cause=None, is_restarting=False)
+    role = PrefillRole(supervisor)
+    role.complete({}, SimpleNamespace(kv_offer={"lease": 0}), {})
+    assert not role.is_quiescent()
+    vars(supervisor).update(loss)
+    assert role.is_quiescent()
 
 
 def test_a_mode_implies_its_connector():

@@ -84,7 +84,7 @@ class PeerConnector(SchedulerConnector):
         if not self._fits(offer):
             logger.warning(
                 "A prompt is computed again, as the prefill worker's KV does not fit. Give both workers "
-                "the same version, weights, dtypes, `block_size`, `tensor_parallel_size` and kind of device"
+                "the same versions of Despina and transformers, weights, model settings and kind of device"
             )
             self.counts.num_failed_loads += 1
         self._release(offer)

@@ -1,7 +1,8 @@
 """A digest of all that a block's bytes depend on, apart from what its key in the prefix cache covers."""
 
 import hashlib
-import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,24 +12,26 @@ from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.runner.model_runner import ModelRunner
 
-# To hash a large model whole would take minutes. So of a large file, only the start of each stretch counts.
-_SMALL_FILE_BYTES = 64 << 20
-_STRETCH_BYTES = 1 << 20
-_SAMPLE_BYTES = 4 << 10
+_PIECE_BYTES = 4 << 20
 _MODEL_FILES = ("config.json", "params.json", "hf_quant_config.json")
 # A media item's key covers its file, and these say what the encoder is given for that.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_CONFIG_FILES = (*_MODEL_FILES, *_PROCESSOR_FILES)
+_MISTRAL_PROCESSOR_FILE = "tekken.json"
+_CONFIG_FILES = (*_MODEL_FILES, *_PROCESSOR_FILES, _MISTRAL_PROCESSOR_FILE)
+
+
+def _piece_digest(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return hashlib.sha256(file.read(_PIECE_BYTES)).digest()
 
 
 def _file_digest(path: Path) -> str:
-    size = path.stat().st_size
-    sample_bytes = _STRETCH_BYTES if size <= _SMALL_FILE_BYTES else _SAMPLE_BYTES
-    digest = hashlib.sha256(size.to_bytes(8))
-    with path.open("rb") as file:
-        for offset in range(0, size, _STRETCH_BYTES):
-            digest.update(os.pread(file.fileno(), sample_bytes, offset))
-    return digest.hexdigest()
+    """Hash every byte, since two fine-tunes may differ in one small tensor. Threads share the pieces."""
+    offsets = range(0, path.stat().st_size, _PIECE_BYTES)
+    with ThreadPoolExecutor(thread_name_prefix="despina-digest") as threads:
+        digests = threads.map(partial(_piece_digest, path), offsets)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:
@@ -49,7 +52,8 @@ def fingerprint_of(checkpoint: Checkpoint, settings: Settings, runner: ModelRunn
     else:
         weights = [_file_digest(path) for path in _weight_files(checkpoint)]
     facts = {
-        "version": version("despina"),
+        # transformers has the media's processors, the rotary frequencies and many models' code.
+        "versions": [version("despina"), version("transformers")],
         "weights": weights,
         "configs": [checkpoint.read_json(name) for name in _CONFIG_FILES],
         "overrides": settings.hf_overrides,
@@ -58,6 +62,7 @@ def fingerprint_of(checkpoint: Checkpoint, settings: Settings, runner: ModelRunn
         "dtypes": [str(model.dtype), str(model.precision), str(layout.dtype)],
         "device": model.device.type,
         "ranks": model.shard.num_ranks,
+        "expert_parallel": settings.enable_expert_parallel,
         "layers": repr(list(layout.layers)),
         "states": repr(list(layout.states)),
         "block_size": layout.block_size,

@@ -81,7 +81,7 @@ class Reader(RunnerConnector):
         assert isinstance(job, ReadFromPeer)
         earlier_steps = None
         if self._pool.is_on_gpu:
-            earlier_steps = torch.cuda.current_stream(self._pool.device).record_event()
+            earlier_steps = torch.cuda.current_stream().record_event()
         read = _Read(job, job.peers[self._rank], earlier_steps)
         self._inbox.put(read)
         return lambda: read.state

@@ -1,5 +1,8 @@
 """Builds the connector that `kv_transfer_config` calls NixlConnector. Only then is NIXL imported."""
 
+import os
+import re
+
 import msgspec
 import torch
 import torch.distributed as dist
@@ -15,6 +18,8 @@ from despina.engine.runner.model_runner import ModelRunner
 from despina.errors import LoadError
 
 _SOURCE = "`kv_transfer_config`: NixlConnector"
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_EXPANDABLE_SEGMENTS = re.compile(r"expandable_segments\s*:\s*True")
 
 
 def open_peer_connector(
@@ -22,6 +27,8 @@ def open_peer_connector(
 ) -> PeerConnector:
     """Give `runner` the halves that its `kv_role` needs, and return the scheduler's half."""
     _check_pool(config, runner)
+    # Without a bound, UCX's list of memory that has been unmapped can grow for as long as an agent is idle.
+    os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
     try:
         from despina.engine.disaggregation.agent import PoolMemory
         from despina.engine.disaggregation.leases import Leases
@@ -32,7 +39,8 @@ def open_peer_connector(
     options = parse_nixl_options(config.kv_connector_extra_config)
     shard = runner.model.shard
     pool = PoolMemory(runner.pool.block_bytes)
-    fingerprint = fingerprint_of(checkpoint, settings, runner)
+    # Only rank 0 has a scheduler, so the others need not read the weights again.
+    fingerprint = fingerprint_of(checkpoint, settings, runner) if shard.rank == 0 else ""
     leases = None
     try:
         if config.kv_role != "kv_consumer":
@@ -57,6 +65,12 @@ def _check_pool(config: ConnectorConfig, runner: ModelRunner) -> None:
             f"{_SOURCE} reads straight from pool to pool, and this one is on the {device_type} device; "
             "remove `kv_buffer_device`"
         )
+    for variable in _ALLOCATOR_VARIABLES:
+        if device_type == "cuda" and _EXPANDABLE_SEGMENTS.search(os.environ.get(variable, "")):
+            raise LoadError(
+                f"{_SOURCE} needs a pool whose pages stay in place; "
+                f"remove `expandable_segments` from {variable}"
+            )
 
 
 def _gather(own: Peer, num_ranks: int) -> list[Peer]:

@@ -76,11 +76,17 @@ def finish(core, requests=()):
     return answers
 
 
+def bits_of(tokens):
+    return [(token.token_id, token.logprobs) for token in tokens]
+
+
 def check_answers(consumer, oracle, requests):
     expected = run(oracle, [replace(request, remote_kv=None) for request in requests])
     answers = finish(consumer, requests)
     for request in requests:
         assert_same(answers[request.id], expected[request.id])
+        if consumer.runner.model.is_batch_invariant:
+            assert bits_of(answers[request.id]) == bits_of(expected[request.id])
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "deepseek_v3", "qwen3_next"])
@@ -88,6 +94,8 @@ def test_every_kind_of_cache_is_read(name, tiny, core_of):
     producer = core_of(tiny(name), nixl("kv_producer"), max_num_batched_tokens=48)
     consumer = core_of(tiny(name), nixl("kv_consumer"), num_gpu_blocks_override=200)
     oracle = core_of(tiny(name))
+    is_on_cpu = consumer.runner.model.device.type == "cpu"
+    assert consumer.runner.model.is_batch_invariant == (is_on_cpu and name != "deepseek_v3")
     for overlaps in (False, True):
         producer.overlaps = consumer.overlaps = overlaps
         requests = [text_request(2 * length + overlaps, length) for length in (1, 16, 17, 97, 193, 230)]
@@ -170,6 +178,8 @@ def test_only_the_same_model_is_read(tiny, core_of, tmp_path, caplog):
     others = [
         core_of(tuned, nixl()),
         core_of(copy, nixl(), dtype="bfloat16"),
+        core_of(copy, nixl(), model_impl="transformers"),
+        core_of(copy, nixl(), quantization="int8"),
         core_of(copy, nixl(), kv_cache_dtype="fp8"),
         core_of(copy, nixl(), hf_overrides={"rms_norm_eps": 0.1}),
         core_of(copy, nixl(), block_size=32),
