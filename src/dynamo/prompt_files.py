@@ -8,8 +8,9 @@ from pathlib import Path
 from despina.engine.frontend.frontend import Frontend
 from despina.errors import LoadError
 
-_SUFFIXES = (".json", ".jinja", ".model", ".txt")
+_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt")
 _MODELS_OWN = ("config.json", "generation_config.json")  # and never those beside another tokenizer
+_TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "*.tiktoken")  # those that the front end reads
 TEMPLATE_FILE = "despina_chat_template.jinja"
 
 
@@ -20,19 +21,25 @@ def _small_files(folder: Path) -> dict[str, bytes]:
 def prompt_folder(frontend: Frontend) -> Path:
     """Return a folder with the config and the tokenizer, and with `TEMPLATE_FILE` if the settings have one.
 
-    That is the checkpoint's own if it can be. Any other is named by its contents, and stays in the user's
-    cache, since front ends may read it after this worker has gone.
+    That is the checkpoint's own if it has them all. Any other is named by its contents, and stays in the
+    user's cache, since front ends may read it after this worker has gone.
     """
     load = frontend.supervisor.load
     checkpoint = load.checkpoint
-    if checkpoint.tokenizer_folder == checkpoint.folder and not load.settings.chat_template:
+    prompts = frontend.input_processor.prompts
+    if not (checkpoint.folder / "config.json").is_file():
+        raise LoadError("Dynamo's front end needs a config.json; use this model in transformers' format")
+    has_tokenizer = any(any(checkpoint.tokenizer_folder.glob(name)) for name in _TOKENIZER_FILES)
+    if has_tokenizer and checkpoint.tokenizer_folder == checkpoint.folder and not load.settings.chat_template:
         return checkpoint.folder
     files = _small_files(checkpoint.tokenizer_folder)
     for name, contents in _small_files(checkpoint.folder).items():
         if name in _MODELS_OWN or name.endswith("processor_config.json"):
             files[name] = contents
+    if not has_tokenizer:
+        files["tokenizer.json"] = prompts.tokenizer.to_json().encode()
     if load.settings.chat_template:
-        files[TEMPLATE_FILE] = (frontend.input_processor.prompts.template.source_text or "").encode()
+        files[TEMPLATE_FILE] = (prompts.template.source_text or "").encode()
 
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -9,14 +9,18 @@ import sys
 
 import numpy as np
 import pytest
+import transformers as hf
 from dynamo._core import Context
 from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
+from tokenizers import Tokenizer
 
 from despina import Engine
 from despina.dynamo.disaggregation import Role
 from despina.dynamo.generation import Generation
+from despina.dynamo.prompt_files import prompt_folder
 from despina.dynamo.requests import read_request
 from despina.dynamo.routing import FollowedGroup
+from despina.errors import LoadError
 from tests.support.fleet import WORKER
 from tests.support.media import picture
 from tests.support.sound import wav_of
@@ -201,6 +205,21 @@ def test_the_router_follows_full_attention_in_a_mixed_model(tiny, name):
     assert len(limits.groups) > 1
     assert type(limits.groups[summary.number].kind).__name__ == "FullAttention"
     assert summary.block_size == limits.groups[summary.number].block_tokens
+
+
+def test_the_front_end_gets_a_tokenizer_file_that_the_checkpoint_lacks(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert not (tiny("opt") / "tokenizer.json").exists()
+    with Engine(tiny("opt"), **SMALL) as engine:
+        folder = prompt_folder(engine._frontend)
+    text = "the theme, déjà vu"
+    expected = hf.AutoTokenizer.from_pretrained(tiny("opt")).encode(text)
+    assert Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids == expected
+
+
+def test_a_checkpoint_that_the_front_end_cannot_read_is_refused(tiny):
+    with Engine(tiny("pixtral_mistral"), **SMALL) as engine, pytest.raises(LoadError, match=r"config\.json"):
+        prompt_folder(engine._frontend)
 
 
 # The command fails on these before it opens any socket.
