@@ -29,6 +29,7 @@ TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 NUM_THREADS = 4
 SHORT_TOKENS = 8
 LONG_TOKENS = 800
+LONG_CHOICES = 32  # the pool holds a few at a time, so a long stream lasts for many short requests
 
 
 def is_healthy(url):
@@ -64,8 +65,8 @@ def chat(client, name, num_tokens, **options):
     )
 
 
-def open_stream(client, name, num_tokens):
-    return chat(client, name, num_tokens, stream=True, stream_options={"include_usage": True})
+def open_stream(client, name, num_tokens, **options):
+    return chat(client, name, num_tokens, stream=True, stream_options={"include_usage": True}, **options)
 
 
 def num_tokens_in(stream):
@@ -95,7 +96,8 @@ def test_chat_is_spread_over_two_servers_and_a_drain_fails_no_request(tiny, tmp_
         is_over = threading.Event()
         stack.callback(is_over.set)
 
-        long_streams = [open_stream(client, "long-stream", LONG_TOKENS) for _ in urls]  # one on each
+        # Each server gets one.
+        long_streams = [open_stream(client, "long-stream", LONG_TOKENS, n=LONG_CHOICES) for _ in urls]
         loops = [pool.submit(chat_until, is_over, client, number % 2) for number in range(NUM_THREADS)]
 
         def wait_while_chatting(condition):
@@ -105,7 +107,7 @@ def test_chat_is_spread_over_two_servers_and_a_drain_fails_no_request(tiny, tmp_
         wait_while_chatting(lambda: all(server.log.count("short-") >= 4 for server in (leaving, staying)))
         assert "long-stream" not in leaving.log  # so it is still open
         leaving.process.terminate()
-        assert [num_tokens_in(stream) for stream in long_streams] == [LONG_TOKENS] * 2
+        assert [num_tokens_in(stream) for stream in long_streams] == [LONG_CHOICES * LONG_TOKENS] * 2
         assert leaving.process.wait(TIMEOUT) == 0 and "long-stream" in leaving.log
 
         num_served = staying.log.count("short-")
