@@ -1,6 +1,8 @@
 """Routing, faults and scaling, with real SmolLM2 workers behind the real Dynamo."""
 
+import dataclasses
 import itertools
+import math
 import random
 import signal
 import threading
@@ -22,9 +24,11 @@ from tests.support.conversations import (
     wait_until_routed,
 )
 from tests.support.fleet import TIMEOUT, Fleet, download
+from tests.support.metrics import Page
 from tests.support.real_models import SMOLLM2
 
 NUM_TOKENS = 64
+SYSTEM_PORT = 9090
 SHORT_CHATS = Conversations(passage_words=36, question_words=12, answer_tokens=4, num_clients=2)
 
 
@@ -87,6 +91,29 @@ def test_two_workers_reuse_what_one_would(fleet, workers):
     assert reused_tokens(routed) >= 0.9 * reused_tokens(alone)
     assert all(requests_by_worker(routed)[worker.id] >= 6 for worker in workers)
     assert reused_tokens(in_rotation) < 0.9 * reused_tokens(alone)
+
+
+def test_eight_conversations_on_a_pool_for_two_come_back_from_host_memory(fleet, workers, tmp_path):
+    chats = dataclasses.replace(SHORT_CHATS, passage_words=100, num_clients=1, count=8, num_turns=3)
+    expected = chats.hold(fleet.front_end, "D", workers[0])
+    longest = max(answer.prompt_tokens + answer.completion_tokens for answer in expected[-1])
+    pool_for_two = f"--num-gpu-blocks-override={2 * math.ceil(longest / 16)}"
+    # Its context is shorter, so Dynamo would not take it beside the others.
+    with Fleet(tmp_path, CHAT_ROUTING) as own_fleet:
+        flags = [*WORKER_FLAGS, pool_for_two, "--kv-offloading-size=0.1"]
+        small = own_fleet.add_worker(SMOLLM2, *flags, DYN_SYSTEM_PORT=str(SYSTEM_PORT))
+        system = own_fleet.client(SYSTEM_PORT)
+        wait_until_routed(own_fleet, small)
+        turns = chats.hold(own_fleet.front_end, "D")
+        for answers, expected_answers in zip(turns, expected, strict=True):
+            assert [answer.text for answer in answers] == [answer.text for answer in expected_answers]
+        assert reused_tokens(turns) == reused_tokens(expected) > 0
+
+        def tokens_from_host():
+            return Page(system.get("/metrics").text).total("vllm:external_prefix_cache_hits_total")
+
+        # The last two or three conversations of a turn may still be in the pool.
+        own_fleet.wait_for(lambda: tokens_from_host() >= 5 / 8 * reused_tokens(expected))
 
 
 def test_a_worker_is_added_and_drained_under_load(fleet, workers):
