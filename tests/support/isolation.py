@@ -98,6 +98,21 @@ class Namespace:
         self.folder.cleanup()
 
 
+def run_tests_isolated(files, environment, root, scratch):
+    """Run the tests in `files` from the folder `root`, in a namespace of their own. They must pass."""
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={scratch}/inside"]
+    with contextlib.closing(Namespace()) as namespace:
+        process = namespace.start(
+            [sys.executable, "-m", "pytest", *options, *files],
+            cwd=root,
+            env=environment | {"HF_HUB_OFFLINE": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        output, _ = process.communicate()
+    assert process.returncode == 0, output.decode(errors="replace")[-20_000:]
+
+
 def bring_up_loopback():
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))

@@ -6,8 +6,6 @@ for the system to clear their pages, which takes up to a tenth of a small model'
 
 import mmap
 
-import torch
-
 from despina.engine.kv_cache.block_pool import BlockPool
 from despina.engine.kv_cache.pool import KVPool
 
@@ -30,7 +28,6 @@ class BlockBacker:
         block = max(self._num_backed, first_unused)
         if block >= min(first_unused + self._lead, self._block_pool.num_blocks):
             return False
-        block_bytes = self._pool.cells.view(self._pool.num_blocks + 1, -1).view(torch.uint8)
-        block_bytes[block, :: mmap.PAGESIZE] = 0
+        self._pool.block_bytes[:, block, :: mmap.PAGESIZE] = 0
         self._num_backed = block + 1
         return True

@@ -1,5 +1,7 @@
 """Builds the KV connectors that the settings ask for. Every rank does this, right after it has its runner."""
 
+from functools import cache
+
 from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.settings import Settings
 from despina.engine.runner.model_runner import ModelRunner
@@ -13,6 +15,14 @@ def open_connectors(
 
     Host memory comes first: it is the nearest, and its stores must start before any load overwrites a block.
     """
+
+    @cache
+    def fingerprint() -> str:
+        """Hash the weights, which two connectors may both need, only once."""
+        from despina.engine.disaggregation.fingerprint import fingerprint_of
+
+        return fingerprint_of(checkpoint, settings, runner)
+
     connectors: list[SchedulerConnector] = []
     if settings.connectors.host_bytes:
         from despina.engine.startup.host_tier import open_host_tier
@@ -22,10 +32,10 @@ def open_connectors(
     if nixl:
         from despina.engine.startup.peer_connector import open_peer_connector
 
-        connectors.append(open_peer_connector(nixl, checkpoint, settings, runner))
+        connectors.append(open_peer_connector(nixl, fingerprint, runner))
     lmcache = settings.connectors.lmcache
     if lmcache:
         from despina.engine.startup.lmcache_connector import open_lmcache_connector
 
-        connectors += open_lmcache_connector(lmcache, checkpoint, settings, runner, num_instances)
+        connectors += open_lmcache_connector(lmcache, fingerprint, settings, runner, num_instances)
     return connectors

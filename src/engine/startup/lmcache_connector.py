@@ -2,12 +2,11 @@
 
 import logging
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.kv_transfer import NEEDS_LMCACHE, LMCacheConfig
 from despina.engine.config.settings import Settings
-from despina.engine.disaggregation.fingerprint import fingerprint_of
 from despina.engine.lmcache.connector import LMCacheConnector
 from despina.engine.lmcache.options import read_options
 from despina.engine.lmcache.transfers import NUM_BAYS, Transfers
@@ -27,13 +26,17 @@ _MIN_BLOCKS = 16  # in LMCache's memory. It waits for ever for room that it cann
 
 
 def open_lmcache_connector(
-    config: LMCacheConfig, checkpoint: Checkpoint, settings: Settings, runner: ModelRunner, num_instances: int
+    config: LMCacheConfig,
+    get_fingerprint: Callable[[], str],
+    settings: Settings,
+    runner: ModelRunner,
+    num_instances: int,
 ) -> list[LMCacheConnector]:
     """Give `runner` its half, and return the scheduler's. Return none if an optional store cannot be had."""
     num_ranks = settings.tensor_parallel_size
     store = None
     try:
-        store = _open_store(config, checkpoint, settings, runner, num_instances)
+        store = _open_store(config, get_fingerprint, settings, runner, num_instances)
     except LoadError as error:
         _go_without(config, error)
     is_open_everywhere = num_ranks == 1 or all_reduce_min(int(store is not None))
@@ -69,7 +72,11 @@ def _go_without(config: LMCacheConfig, cause: LoadError) -> None:
 
 
 def _open_store(
-    config: LMCacheConfig, checkpoint: Checkpoint, settings: Settings, runner: ModelRunner, num_instances: int
+    config: LMCacheConfig,
+    get_fingerprint: Callable[[], str],
+    settings: Settings,
+    runner: ModelRunner,
+    num_instances: int,
 ) -> "Store":
     layout = runner.pool.layout
     if not layout.blocks_per_token:
@@ -95,5 +102,4 @@ def _open_store(
             f"`{size_key}` gives LMCache {options.max_local_cpu_size:.3g} GiB for each rank; "
             f"it needs {least_gib:.3g} GiB, and the host has room for {most_gib:.3g} GiB"
         )
-    fingerprint = fingerprint_of(checkpoint, settings, runner)
-    return Store(options, fingerprint, shard.rank, shard.num_ranks, layout.bytes_per_block)
+    return Store(options, get_fingerprint(), shard.rank, shard.num_ranks, layout.bytes_per_block)

@@ -2,17 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from despina.engine.config.checkpoint import Checkpoint
 from despina.engine.config.kv_transfer import ConnectorConfig
 from despina.engine.config.nixl_options import parse_nixl_options
-from despina.engine.config.settings import Settings
 from despina.engine.disaggregation.connector import PeerConnector
-from despina.engine.disaggregation.fingerprint import fingerprint_of
 from despina.engine.kv_offer import Peer
 from despina.engine.runner.model_runner import ModelRunner
 from despina.errors import LoadError
@@ -23,7 +21,7 @@ _EXPANDABLE_SEGMENTS = re.compile(r"expandable_segments\s*:\s*True")
 
 
 def open_peer_connector(
-    config: ConnectorConfig, checkpoint: Checkpoint, settings: Settings, runner: ModelRunner
+    config: ConnectorConfig, get_fingerprint: Callable[[], str], runner: ModelRunner
 ) -> PeerConnector:
     """Give `runner` the halves that its `kv_role` needs, and return the scheduler's half."""
     _check_pool(config, runner)
@@ -40,7 +38,7 @@ def open_peer_connector(
     shard = runner.model.shard
     pool = PoolMemory(runner.pool.block_bytes)
     # Only rank 0 has a scheduler, so the others need not read the weights again.
-    fingerprint = fingerprint_of(checkpoint, settings, runner) if shard.rank == 0 else ""
+    fingerprint = get_fingerprint() if shard.rank == 0 else ""
     leases = None
     try:
         if config.kv_role != "kv_consumer":

@@ -3,15 +3,13 @@
 import json
 import os
 import sys
-from contextlib import closing
 from pathlib import Path
-from subprocess import PIPE, STDOUT
 
 import pytest
 
 from despina import LoadError
 from despina.engine.config.settings import parse_settings, read_model_json
-from tests.support.isolation import Namespace
+from tests.support.isolation import run_tests_isolated
 
 LIBRARIES = Path(sys.prefix) / "lmcache"
 LMCACHE = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}
@@ -64,21 +62,7 @@ def test_another_version_is_refused_and_a_model_json_opens_without_it(tmp_path, 
 
 
 def test_engines_with_the_real_lmcache(request, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path}/inside",
-    ]
-    command.append(Path(__file__).with_name("inside_lmcache.py"))
+    files = [Path(__file__).with_name("inside_lmcache.py")]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LMCACHE_")}
-    environment |= {"PYTHONPATH": str(LIBRARIES), "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-    with closing(Namespace()) as namespace:
-        process = namespace.start(
-            command, cwd=request.config.rootpath, env=environment, stdout=PIPE, stderr=STDOUT
-        )
-        output, _ = process.communicate()
-    assert process.returncode == 0, output.decode(errors="replace")[-20_000:]
+    environment |= {"PYTHONPATH": str(LIBRARIES), "DO_NOT_TRACK": "1"}
+    run_tests_isolated(files, environment, request.config.rootpath, tmp_path)
